@@ -1,0 +1,71 @@
+# Every target does its own set-up. It needs only make and Python 3.11 or later.
+PYTHON ?= python3
+UV := .tools/bin/uv
+BIN := .venv/bin
+# Generated code refuses a runtime older than its generator, so the generator is as old as our lowest grpcio.
+PROTOC := $(UV) run -q --no-project --isolated --python "$(PYTHON)" \
+	--with grpcio-tools==1.66.2 --with mypy-protobuf==3.6.0 python -m grpc_tools.protoc -Iproto
+generate = $(PROTOC) --python_out=$(1) --mypy_out=quiet:$(1) --grpc_python_out=$(1) --mypy_grpc_out=quiet:$(1) \
+	proto/arenad/v1/arenad.proto
+
+.PHONY: setup demo test test-slow test-all lint format bench soak proto proto-check lock test-tools
+
+setup: .venv/.installed
+	@sh deploy/system-packages.sh run
+
+demo: setup
+	$(BIN)/arenad demo
+
+test: test-tools
+	$(BIN)/pytest -m "not slow"
+
+test-slow: test-tools
+	$(BIN)/pytest -m slow
+
+test-all: test test-slow
+
+lint: .venv/.installed proto-check
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: .venv/.installed
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+
+bench: setup
+	$(BIN)/python benchmarks/run.py
+
+soak: setup
+	$(BIN)/python tests/soak.py --out build/soak
+
+proto: $(UV)
+	$(call generate,proto)
+
+proto-check: $(UV)
+	@rm -rf build/proto && mkdir -p build/proto
+	@$(call generate,build/proto)
+	@cd build/proto && for file in arenad/v1/*; do \
+		cmp $$file ../../proto/$$file || { echo "Generated code is stale: run 'make proto'."; exit 1; }; done
+
+# Versions and hashes only, so that the lock file works with any package index.
+lock: $(UV)
+	$(UV) pip compile -q --universal --python-version 3.11 --generate-hashes --custom-compile-command "make lock" \
+		--all-extras --group dev pyproject.toml -o requirements.lock
+
+test-tools: .venv/.installed
+	@sh deploy/system-packages.sh test
+
+.venv/.installed: pyproject.toml requirements.lock | $(UV)
+	$(UV) venv -q --allow-existing --python "$(PYTHON)" .venv
+	$(UV) pip sync -q --python .venv --compile-bytecode requirements.lock
+	$(UV) pip install -q --python .venv --no-deps --editable .
+	@touch $@
+
+$(UV):
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo "arenad needs Python 3.11 or later: run 'make PYTHON=/path/to/python3.11'."; exit 1; }
+	@$(PYTHON) -c 'import ensurepip' 2>/dev/null || sh deploy/system-packages.sh venv
+	$(PYTHON) -m venv .tools
+	.tools/bin/python -m pip install -q --disable-pip-version-check "uv>=0.7"
