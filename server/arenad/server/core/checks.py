@@ -1,0 +1,152 @@
+"""Refuses bad input before it can reach a compiler or a kernel."""
+
+import math
+import re
+from pathlib import PurePosixPath
+
+from arenad.server.core.errors import InvalidArgument, QuotaExceeded
+from arenad.server.core.kernels import (
+    Argument,
+    BufferArgument,
+    Launch,
+    LocalMemory,
+    NumberKind,
+    NumberType,
+    Parameter,
+    Passing,
+    Scalar,
+    Signature,
+    Source,
+)
+from arenad.server.core.units import format_bytes, plural, quote
+
+MAX_ARGUMENTS = 128
+MAX_SCALAR_BYTES = 32 << 10
+MAX_HEADERS = 4096
+MAX_OPTION_BYTES = 64 << 10
+
+_MACRO = re.compile(r"[A-Za-z_]\w*(\([\w ,.]*\))?", re.ASCII)
+_UNSAFE_IN_NAME = re.compile(r'[\x00-\x1f:*?"<>|]')
+_INTEGERS = (NumberKind.SIGNED, NumberKind.UNSIGNED)
+_SIZES = {NumberKind.SIGNED: (1, 2, 4, 8), NumberKind.UNSIGNED: (1, 2, 4, 8), NumberKind.FLOAT: (2, 4, 8)}
+
+
+def check_seconds(name: str, seconds: float) -> float:
+    if not (seconds > 0 and math.isfinite(seconds)):
+        raise InvalidArgument(f"{name} is {seconds}; it must be a positive number of seconds.")
+    return seconds
+
+
+def shorter(name: str, asked: float | None, limit: float | None) -> float | None:
+    """A client may ask for less time than the server allows."""
+    return limit if asked is None else min(check_seconds(name, asked), math.inf if limit is None else limit)
+
+
+def check_size(what: str, size: int, limit: int | None, key: str) -> None:
+    if limit is not None and size > limit:
+        raise QuotaExceeded(
+            f"{what} is {format_bytes(size)}; the limit is {format_bytes(limit)}. "
+            f"Make it smaller, or raise {key} on the server."
+        )
+
+
+def check_source(source: Source, limit: int | None) -> None:
+    texts = [source.text, *source.headers, *source.headers.values(), *source.defines, *source.defines.values()]
+    check_size("the source, with its headers,", sum(len(text.encode()) for text in texts), limit, "limits.source_size")
+    if len(source.headers) > MAX_HEADERS:
+        raise QuotaExceeded(f"there are {len(source.headers)} headers; the limit is {MAX_HEADERS}. Merge some.")
+    if sum(len(option) + 1 for option in source.options) > MAX_OPTION_BYTES:
+        raise QuotaExceeded(f"the options are longer than {format_bytes(MAX_OPTION_BYTES)}. Pass macros as defines.")
+    if any("\0" in option for option in source.options):
+        raise InvalidArgument("a compiler option contains a NUL character. Remove it.")
+    for name, value in source.defines.items():
+        if not _MACRO.fullmatch(name):
+            raise InvalidArgument(f"the define {quote(name)} is not a macro name. Use letters, digits and '_'.")
+        if any(c in value for c in "\0\r\n") or value.rstrip().endswith("\\"):
+            raise InvalidArgument(f"the value of the define {quote(name)} must be one line, with no '\\' at its end.")
+    paths = [header_path(name) for name in source.headers]
+    folders = {parent for path in paths for parent in path.parents}
+    if len(set(paths)) < len(paths) or folders.intersection(paths):
+        raise InvalidArgument("two header names stand for the same file or folder. Rename one.")
+
+
+def header_path(name: str) -> PurePosixPath:
+    """Where a header goes, under the source's folder. The rules are the same on every OS."""
+    path = PurePosixPath(name.replace("\\", "/"))
+    if path.is_absolute() or ".." in path.parts or not path.parts or _UNSAFE_IN_NAME.search(name):
+        raise InvalidArgument(
+            f"the header name {quote(name)} is not a path inside the source's folder. "
+            "Use a relative name with no '..', such as 'lib/util.h'."
+        )
+    if len(name.encode()) > 255:
+        raise InvalidArgument(f"the header name {quote(name)} is longer than 255 bytes. Shorten it.")
+    return path
+
+
+def check_launch(launch: Launch, signature: Signature | None) -> None:
+    if len(launch.arguments) > MAX_ARGUMENTS:
+        raise QuotaExceeded(
+            f"the launch has {len(launch.arguments)} arguments; the limit is {MAX_ARGUMENTS}. Put some in a buffer."
+        )
+    for index, argument in enumerate(launch.arguments):
+        if isinstance(argument, Scalar):
+            _check_scalar(index, argument)
+    if launch.returns and launch.returns.size not in _SIZES.get(launch.returns.kind, ()):
+        raise InvalidArgument(f"a kernel cannot return a {launch.returns}. Ask for an integer or a float.")
+    if signature is not None:
+        _check_signature(launch, signature)
+
+
+def _check_scalar(index: int, scalar: Scalar) -> None:
+    size = len(scalar.data)
+    if size > MAX_SCALAR_BYTES:
+        raise QuotaExceeded(
+            f"argument {index} is {format_bytes(size)}; the limit is {format_bytes(MAX_SCALAR_BYTES)}. Use a buffer."
+        )
+    if not size or size != scalar.type.size or size not in _SIZES.get(scalar.type.kind, (size,)):
+        raise InvalidArgument(f"argument {index} has {plural(size, 'byte')}, which is not a valid {scalar.type}.")
+
+
+def _check_signature(launch: Launch, signature: Signature) -> None:
+    parameters = signature.parameters
+    if len(launch.arguments) != len(parameters):
+        raise InvalidArgument(
+            f"{launch.kernel}({', '.join(f'{p.declared} {p.name}'.strip() for p in parameters)}) takes "
+            f"{plural(len(parameters), 'argument')}, but got {len(launch.arguments)}."
+        )
+    for index, (argument, parameter) in enumerate(zip(launch.arguments, parameters, strict=True)):
+        if problem := _mismatch(argument, parameter):
+            declaration = f"{parameter.declared} {parameter.name}".strip()
+            raise InvalidArgument(f"argument {index} of {launch.kernel} is `{declaration}`, {problem}")
+    if launch.returns and not (signature.returns and _same_type(launch.returns, signature.returns)):
+        raise InvalidArgument(
+            f"{launch.kernel} returns {signature.returns or 'nothing'}, not {launch.returns}. Change `returns`."
+        )
+
+
+def _mismatch(argument: Argument, parameter: Parameter) -> str | None:
+    wanted = parameter.type
+    match argument:
+        case BufferArgument(type=given) if parameter.passing is Passing.BUFFER:
+            # Bytes and same-width reinterpretation are everyday idioms; float64 for float is an everyday mistake.
+            if wanted and given and wanted.size != given.size and _is_wide_number(wanted) and _is_wide_number(given):
+                return f"but the buffer holds {given}. Convert the array to {wanted}, or pass buffer.view(np.{wanted})."
+        case Scalar(type=given) if parameter.passing is Passing.SCALAR:
+            if wanted and not _same_type(given, wanted):
+                remedy = f"a {wanted}" if wanted.kind is NumberKind.OPAQUE else f"np.{wanted}(...)"
+                return f"but got {given}. Pass {remedy}."
+        case LocalMemory() if parameter.passing is Passing.LOCAL:
+            pass
+        case _:
+            return f"which takes {parameter.passing.value}."
+    return None
+
+
+def _is_wide_number(number: NumberType) -> bool:
+    return number.kind is not NumberKind.OPAQUE and number.size >= 4
+
+
+def _same_type(given: NumberType, wanted: NumberType) -> bool:
+    kinds = (given.kind, wanted.kind)
+    alike = given.kind is wanted.kind or NumberKind.OPAQUE in kinds or all(kind in _INTEGERS for kind in kinds)
+    return alike and given.size == wanted.size

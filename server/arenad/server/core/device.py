@@ -1,0 +1,144 @@
+"""What a back end provides. Code above the back ends sees only these protocols."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Protocol
+
+from arenad.server.core.arena import Arena, Resource
+from arenad.server.core.kernels import Launch, LocalMemory, Scalar, Signature, Source
+
+HOST = "host"
+
+
+@dataclass(frozen=True)
+class DeviceInfo:
+    id: str
+    name: str
+    kind: str
+    memory_bytes: int
+    architecture: str
+    driver_version: str
+    compute_units: int
+    languages: tuple[str, ...]
+    max_buffer_bytes: int
+    silicon: str  # devices with the same value take turns
+    memory_pool: str  # devices with the same value share limits.device_memory
+    uuid: str = ""
+    max_threads_per_block: int = 0
+    max_block: tuple[int, ...] = ()
+    max_shared_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class Patience:
+    """How long a compile may take, and how its session calls it off."""
+
+    seconds: float | None
+    # While the block runs, the session's end calls the function, again and again.
+    interruptible: Callable[[Callable[[], None]], AbstractContextManager[None]]
+
+
+class Buffer(Resource, Protocol):
+    """The session has checked every range."""
+
+    @property
+    def size(self) -> int: ...
+
+    def write(self, offset: int, data: bytes) -> None: ...
+
+    def read(self, offset: int, size: int) -> bytes: ...
+
+    def fill(self, pattern: bytes) -> None: ...
+
+
+Value = Buffer | Scalar | LocalMemory
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    seconds: float
+    returned: bytes = b""
+
+
+class Run(Protocol):
+    """A client's code, ready to run any number of times."""
+
+    def execute(self, heap_room: int, on_output: Callable[[bytes], None]) -> Outcome:
+        """Runs it on this thread and waits. It may take `heap_room` bytes more for itself.
+
+        Raises `KernelFault`, `Poisoned`, a `Refusal`, or `SessionEnded` if it was stopped.
+        """
+
+    def stop(self) -> None:
+        """From another thread: tries once to end `execute`. Harmless at any time, and with no guard."""
+
+
+class Build(Protocol):
+    """The product of a compile, which holds no resource."""
+
+    @property
+    def log(self) -> str: ...
+
+    @property
+    def kernels(self) -> Mapping[str, Signature | None]:
+        """None where the back end cannot tell a kernel's signature."""
+
+    @property
+    def static_bytes(self) -> int:
+        """The memory that loading it takes."""
+
+
+class Module(Resource, Protocol):
+    @property
+    def memory_bytes(self) -> int:
+        """Its static data, and what its kernels have allocated."""
+
+    def initializer(self) -> Run | None:
+        """Its constructors, if it has any."""
+
+    def prepare(self, launch: Launch, values: Sequence[Value], patience: Patience) -> Run:
+        """Does all that a launch needs short of running it, off the device's turn."""
+
+
+class Queue(Resource, Protocol):
+    """One session's way to a device. Closing it waits for whatever it still has to do."""
+
+    def allocate(self, size: int) -> Buffer:
+        """A buffer that is filled with zeros."""
+
+    def load(self, build: Build, arena: Arena) -> Module:
+        """Runs none of the client's code. Any file that the module needs goes into `arena`."""
+
+
+class Device(Protocol):
+    @property
+    def info(self) -> DeviceInfo: ...
+
+    @property
+    def guard_note(self) -> str:
+        """Why running code cannot be stopped. Empty if it can."""
+
+    def enable_guard(self) -> None:
+        """Raises `Unavailable` if this device can have none."""
+
+    def disable_guard(self, why: str) -> None: ...
+
+    def bounded_spin(self) -> Source:
+        """A kernel `spin(int *flag)` that sets *flag to 1, and to 2 when it ends by itself a second or so later."""
+
+    def compile(self, source: Source, patience: Patience) -> Build: ...
+
+    def inspect(self, binary: bytes, patience: Patience) -> Build:
+        """Makes sure, outside the daemon, that a prebuilt binary loads."""
+
+    def open_queue(self) -> Queue: ...
+
+    def free_memory(self) -> int | None:
+        """Device-wide, as the driver or the OS has it."""
+
+    def trim(self) -> None:
+        """Shrinks its pools. Called in the device's turn."""
+
+    def renew(self) -> None:
+        """Replaces its context, to shed what the driver has kept. Open queues stay usable."""

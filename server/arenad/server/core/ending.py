@@ -1,0 +1,25 @@
+"""How a session ended, and what its client is told."""
+
+from dataclasses import dataclass
+from enum import Enum
+
+from arenad.server.core.arena import Holdings
+
+
+class Reason(Enum):
+    CLOSE = "close"
+    DISCONNECT = "disconnect"
+    LAUNCH_TIMEOUT = "launch_timeout"
+    IDLE_TIMEOUT = "idle_timeout"
+    SESSION_TIMEOUT = "session_timeout"
+    FAULT = "fault"
+    SHUTDOWN = "shutdown"
+    RESTART = "restart"
+
+
+@dataclass(frozen=True)
+class Ending:
+    reason: Reason
+    message: str
+    held: Holdings
+    released: bool

@@ -1,0 +1,47 @@
+"""What can go wrong with a command. Each message says what happened and what to do."""
+
+
+class Refusal(Exception):
+    """The command failed, and its session goes on."""
+
+
+class InvalidArgument(Refusal):
+    pass
+
+
+class LaunchError(Refusal):
+    pass
+
+
+class QuotaExceeded(Refusal):
+    pass
+
+
+class CompileError(Refusal):
+    def __init__(self, message: str, log: str = "") -> None:
+        super().__init__(message)
+        self.log = log
+
+
+class ServerBusy(Refusal):
+    pass
+
+
+class ServerUnavailable(Refusal):
+    pass
+
+
+class KernelFault(Exception):
+    """A kernel crashed, so its session must end."""
+
+
+class Poisoned(Exception):
+    """Code may still be running, or has left the process unsound. Only a restart cures it."""
+
+
+class SessionEnded(Exception):
+    """The session is over. The teardown tells its client why."""
+
+
+class Unavailable(Exception):
+    """A back end or a device does not work on this machine."""

@@ -1,0 +1,83 @@
+"""Sources, signatures and arguments, as every back end sees them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import Enum
+
+
+@dataclass(frozen=True)
+class Source:
+    text: str
+    language: str = ""
+    defines: Mapping[str, str] = field(default_factory=dict)
+    options: tuple[str, ...] = ()
+    headers: Mapping[str, str] = field(default_factory=dict)
+
+
+class NumberKind(Enum):
+    SIGNED = "int"
+    UNSIGNED = "uint"
+    FLOAT = "float"
+    OPAQUE = "opaque"
+
+
+@dataclass(frozen=True, slots=True)
+class NumberType:
+    kind: NumberKind
+    size: int
+
+    def __str__(self) -> str:
+        return f"{self.size}-byte value" if self.kind is NumberKind.OPAQUE else f"{self.kind.value}{8 * self.size}"
+
+
+class Passing(Enum):
+    BUFFER = "a buffer"
+    SCALAR = "a scalar"
+    LOCAL = "LocalMemory(nbytes)"
+    UNSUPPORTED = "a kind of argument that arenad cannot pass"
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+    declared: str  # its type, as the source spells it
+    passing: Passing
+    type: NumberType | None = None  # of the scalar or the buffer's elements, where known
+
+
+@dataclass(frozen=True)
+class Signature:
+    parameters: tuple[Parameter, ...]
+    returns: NumberType | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class BufferArgument:
+    handle: int
+    type: NumberType | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Scalar:
+    data: bytes
+    type: NumberType
+
+
+@dataclass(frozen=True, slots=True)
+class LocalMemory:
+    size: int
+
+
+Argument = BufferArgument | Scalar | LocalMemory
+
+
+@dataclass(frozen=True, slots=True)
+class Launch:
+    module: int
+    kernel: str
+    arguments: tuple[Argument, ...] = ()
+    grid: tuple[int, ...] = ()
+    block: tuple[int, ...] = ()
+    shared_bytes: int = 0
+    timeout: float | None = None
+    returns: NumberType | None = None

@@ -1,0 +1,285 @@
+"""A session's deadlines, and the one teardown that every ending goes through."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from typing import NamedTuple, Protocol
+
+from structlog.typing import FilteringBoundLogger
+
+from arenad.server.core.arena import Arena
+from arenad.server.core.device import Device
+from arenad.server.core.ending import Ending, Reason
+from arenad.server.core.errors import Poisoned, SessionEnded
+from arenad.server.core.notes import Note
+from arenad.server.core.policy import Timeouts
+from arenad.server.core.turns import Turns
+from arenad.server.core.units import format_seconds
+from arenad.server.core.watchdog import Watchdog
+
+# The answer lists what was reclaimed if the teardown is done by then. Otherwise it goes ahead without.
+_ANSWER_WITHIN = 0.25
+# A guard needs a moment to act, however short the grace period.
+_LEAST_GRACE = 0.5
+# For a driver call or a release to return, when no kernel is in its way.
+_RELEASE_PATIENCE = 30.0
+
+
+@dataclass(frozen=True)
+class Station:
+    """A device, with the queue that it shares with others on the same silicon."""
+
+    device: Device
+    turns: Turns
+    note: Note
+
+
+class _Running(NamedTuple):
+    what: str
+    timeout: float | None
+    since: float
+
+
+class Listener(Protocol):
+    """The front end that serves a session. Neither method is called on the watchdog's thread."""
+
+    def ended(self, ending: Ending) -> None:
+        """Tell the client. Called once, and may come before the arena is released."""
+
+    def released(self) -> None:
+        """Nothing is left of the session. Called once, after `ended`."""
+
+
+class Owner(Protocol):
+    def forget(self, number: int, ending: Ending) -> None:
+        """The session's arena is released."""
+
+    def restart(self, number: int, why: str) -> None:
+        """Only a new process can clear up after this session. Must not block."""
+
+
+class Lifecycle:
+    def __init__(
+        self,
+        number: int,
+        station: Station,
+        arena: Arena,
+        timeouts: Timeouts,
+        watchdog: Watchdog,
+        owner: Owner,
+        listener: Listener,
+        log: FilteringBoundLogger,
+    ) -> None:
+        self._number = number
+        self._station = station
+        self._arena = arena
+        self._timeouts = timeouts
+        self._clock = watchdog.clock
+        self._owner = owner
+        self._listener: Listener | None = listener
+        self._log = log
+        self.opened_at = self._clock()
+
+        # Guards the next four. Once _cause is set no command begins, so the teardown has the arena to itself as soon
+        # as _working is false.
+        self._changed = threading.Condition(threading.Lock())
+        self._cause: tuple[Reason, str, float] | None = None
+        self._working = True  # until the session has been opened
+        self._interrupt: Callable[[], None] | None = None
+        self._poisoned = False
+
+        self._running: _Running | None = None
+        self._answer_lock = threading.Lock()  # guards _answered, and makes `released` wait for `ended`
+        self._answered = False
+        self._launch_alarm = watchdog.alarm(self._launch_expired)
+        self._idle_alarm = watchdog.alarm(self._idle_expired)
+        self._lifetime_alarm = watchdog.alarm(self._lifetime_expired)
+        self._answer_alarm = watchdog.alarm(lambda: _in_background("answer", self._answer_early))
+        self._grace_alarm = watchdog.alarm(self._grace_expired)
+
+    @property
+    def state(self) -> str:
+        return "ending" if self._cause else "running" if self._running else "working" if self._working else "idle"
+
+    def has_ended(self) -> bool:
+        return self._cause is not None
+
+    # ---- While the session lives ----
+
+    def start(self) -> None:
+        self._lifetime_alarm.set(self._timeouts.session)
+        self._rest()
+
+    @contextmanager
+    def command(self) -> Iterator[None]:
+        """Every use of the arena goes through here. A session is idle whenever it is outside."""
+        with self._changed:
+            if self._cause:
+                raise SessionEnded
+            self._working = True
+        self._idle_alarm.set(None)
+        try:
+            yield
+        except Poisoned as error:
+            self.end(Reason.FAULT, str(error), poisoned=True)
+            raise SessionEnded from None
+        finally:
+            self._rest()
+
+    @contextmanager
+    def interruptible(self, interrupt: Callable[[], None]) -> Iterator[None]:
+        """For a wait inside a command: if the session ends, `interrupt` is called until the block is left."""
+        with self._changed:
+            outer, self._interrupt = self._interrupt, interrupt
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._interrupt = outer
+
+    @contextmanager
+    def running(self, what: str, note: bytes, timeout: float | None) -> Iterator[None]:
+        """Around one run of the client's code, on the device's thread."""
+        if self._cause:
+            raise SessionEnded
+        self._running = _Running(what, timeout, self._clock())
+        self._station.note.write(note)
+        self._launch_alarm.set(timeout)
+        try:
+            yield
+        finally:
+            self._launch_alarm.set(None)
+            self._station.note.clear()
+            self._running = None
+
+    def _rest(self) -> None:
+        self._idle_alarm.set(self._timeouts.idle)
+        with self._changed:
+            self._working = False
+            self._changed.notify()
+
+    def _launch_expired(self) -> None:
+        # A run that ended in the very moment of its deadline is let off.
+        running = self._running
+        if running and running.timeout is not None and self._clock() >= running.since + running.timeout:
+            limit = format_seconds(running.timeout)
+            self.end(Reason.LAUNCH_TIMEOUT, f"{running.what} ran past its launch timeout of {limit}.")
+
+    def _idle_expired(self) -> None:
+        limit = format_seconds(self._timeouts.idle or 0)
+        self.end(Reason.IDLE_TIMEOUT, f"the session sent no command within its idle timeout of {limit}.")
+
+    def _lifetime_expired(self) -> None:
+        limit = format_seconds(self._timeouts.session or 0)
+        self.end(Reason.SESSION_TIMEOUT, f"the session reached the end of its lifetime of {limit}.")
+
+    # ---- Ending ----
+
+    def end(self, reason: Reason, why: str, *, poisoned: bool = False) -> None:
+        """Begins the teardown and returns at once. The first reason stands."""
+        if self._claim(reason, why, poisoned):
+            _in_background("teardown", self._tear_down)
+
+    def close(self) -> None:
+        """The client's own ending, on its own thread, outside any command."""
+        if self._claim(Reason.CLOSE, "the client closed the session.", poisoned=False):
+            self._tear_down()
+
+    def _claim(self, reason: Reason, why: str, poisoned: bool) -> bool:
+        with self._changed:
+            self._poisoned |= poisoned
+            if self._cause:
+                return False
+            self._cause = (reason, why, self._clock())
+        return True
+
+    def _tear_down(self) -> None:
+        assert self._cause
+        reason, why, began = self._cause
+        for alarm in (self._launch_alarm, self._idle_alarm, self._lifetime_alarm):
+            alarm.discard()
+        if reason is not Reason.CLOSE:
+            self._answer_alarm.set(0 if self._running and self._station.device.guard_note else _ANSWER_WITHIN)
+        grace = self._timeouts.grace
+        self._grace_alarm.set(None if grace is None else max(grace, _LEAST_GRACE))
+
+        self._stop_work()
+        stopped = self._clock()
+        self._grace_alarm.set(_RELEASE_PATIENCE)
+        held = self._arena.holdings()
+        try:
+            if self._poisoned:
+                raise Poisoned(why)
+            self._arena.close()
+        except Poisoned as error:
+            message = f"{why} The daemon restarts to release its {held}."
+            self._answer(Ending(reason, message, held, released=False))
+            self._owner.restart(self._number, str(error))
+            return
+        finally:
+            self._answer_alarm.discard()
+            self._grace_alarm.discard()
+
+        self._log.info(
+            "session_ended",
+            reason=reason.value,
+            detail=why,
+            reclaimed=asdict(held),
+            stop_ms=round((stopped - began) * 1e3, 3),
+            teardown_ms=round((self._clock() - began) * 1e3, 3),
+        )
+        ending = Ending(reason, f"{why} The session has ended; reclaimed {held}.", held, released=True)
+        self._owner.forget(self._number, ending)
+        self._answer(ending)
+        listener, self._listener = self._listener, None
+        if listener:
+            listener.released()
+
+    def _stop_work(self) -> None:
+        """Running code still reads the arena's pages, so nothing is released before this returns."""
+        pause = 0.001
+        while True:
+            with self._changed:
+                if not self._working:
+                    return
+                interrupt = self._interrupt
+            if interrupt:
+                interrupt()
+            with self._changed:
+                self._changed.wait_for(lambda: not self._working, pause)
+            pause = min(pause * 1.3, 0.02)
+
+    def _answer_early(self) -> None:
+        assert self._cause
+        reason, why, _ = self._cause
+        held = self._arena.holdings()
+        if not self._running:
+            outlook = f"its {held} are being reclaimed."
+        else:
+            outlook = f"its code is still running, and its {held} are reclaimed when that ends"
+            if (grace := self._timeouts.grace) is None:
+                outlook += "."
+            else:
+                outlook += f". If it does not within {format_seconds(grace)}, the daemon restarts to stop it."
+        self._answer(Ending(reason, f"{why} The session has ended; {outlook}", held, released=False))
+
+    def _answer(self, ending: Ending) -> None:
+        with self._answer_lock:
+            if not self._answered and self._listener:
+                self._answered = True
+                self._listener.ended(ending)
+
+    def _grace_expired(self) -> None:
+        assert self._cause
+        if running := self._running:
+            self._owner.restart(self._number, f"{running.what} could not be stopped.")
+        elif self._station.turns.busy or self._clock() - self._cause[2] < _RELEASE_PATIENCE:
+            # A driver call may be waiting behind another session's kernel, which has a deadline of its own.
+            self._grace_alarm.set(_RELEASE_PATIENCE)
+        else:
+            self._owner.restart(self._number, "a call to the device's driver never returned.")
+
+
+def _in_background(name: str, work: Callable[[], None]) -> None:
+    threading.Thread(target=work, name=name, daemon=True).start()

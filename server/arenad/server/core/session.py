@@ -1,0 +1,295 @@
+"""The commands of one session. One thread at a time calls them."""
+
+import difflib
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from arenad.server.core.arena import Arena, Kind, Slot
+from arenad.server.core.checks import check_launch, check_seconds, check_size, check_source, shorter
+from arenad.server.core.device import Buffer, Build, Module, Outcome, Patience, Queue, Run, Value
+from arenad.server.core.ending import Reason
+from arenad.server.core.errors import InvalidArgument, KernelFault, Poisoned, QuotaExceeded, Refusal, SessionEnded
+from arenad.server.core.kernels import BufferArgument, Launch, Signature, Source
+from arenad.server.core.lifecycle import Lifecycle, Station
+from arenad.server.core.notes import InFlight
+from arenad.server.core.policy import Limits, Timeouts
+from arenad.server.core.turns import Turn
+from arenad.server.core.units import format_bytes, format_seconds, quote
+
+T = TypeVar("T")
+
+# Every module has some code and data. Charging it would make a quota of N bytes too small for a buffer of N.
+_MODULE_ALLOWANCE = 1 << 20
+_FRAMING_ALLOWANCE = 1 << 20
+_MAX_UNSENT_OUTPUT = 256 << 10
+# A batch of launches gives way to other sessions after this long.
+_TIME_SLICE = 0.05
+
+
+@dataclass(frozen=True)
+class _Loaded:
+    module: Module
+    kernels: dict[str, Signature | None]
+    arena: Arena
+    slot: Slot
+
+
+@dataclass(frozen=True, slots=True)
+class _Ready:
+    run: Run
+    loaded: _Loaded
+    what: str
+    note: bytes
+    timeout: float | None
+
+
+class Session:
+    def __init__(
+        self,
+        number: int,
+        peer: str,
+        station: Station,
+        queue: Queue,
+        arena: Arena,
+        lifecycle: Lifecycle,
+        limits: Limits,
+        timeouts: Timeouts,
+    ) -> None:
+        self.number = number
+        self.peer = peer
+        self.device = station.device
+        self.arena = arena
+        self.lifecycle = lifecycle
+        self.timeouts = timeouts
+        self._turns = station.turns
+        self._queue = queue
+        self._limits = limits
+        self._buffers: dict[int, tuple[Buffer, Slot]] = {}
+        self._modules: dict[int, _Loaded] = {}
+        self._output_lock = threading.Lock()  # guards _output
+        self._output = bytearray()
+
+    # ---- Buffers ----
+
+    def allocate(self, handle: int, size: int) -> None:
+        with self.lifecycle.command():
+            self._check_unused(handle)
+            with self.arena.reserve(Kind.BUFFER, size) as slot:
+                if size > (most := self.device.info.max_buffer_bytes):
+                    raise QuotaExceeded(
+                        f"a {format_bytes(size)} buffer is larger than the {format_bytes(most)} that "
+                        f"{self.device.info.id} allows for one. Split it."
+                    )
+                with self._turns.copying(self.lifecycle.has_ended):
+                    self._buffers[handle] = slot.fill(self._queue.allocate(size)), slot
+
+    def write(self, handle: int, offset: int, data: bytes) -> None:
+        with self.lifecycle.command():
+            buffer = self._buffer(handle, offset, len(data))
+            with self._turns.copying(self.lifecycle.has_ended):
+                buffer.write(offset, data)
+
+    def read(self, handle: int, offset: int, size: int, piece: int) -> Iterator[bytes]:
+        """Between pieces the session is idle and holds no turn, so a slow reader keeps nobody waiting."""
+        with self.lifecycle.command():
+            buffer = self._buffer(handle, offset, size)
+        for start in range(offset, offset + size, piece):
+            with self.lifecycle.command(), self._turns.copying(self.lifecycle.has_ended):
+                data = buffer.read(start, min(piece, offset + size - start))
+            yield data
+
+    def fill(self, handle: int, pattern: bytes) -> None:
+        with self.lifecycle.command():
+            buffer = self._buffer(handle)
+            if not pattern or buffer.size % len(pattern):
+                raise InvalidArgument(f"a pattern of {len(pattern)} bytes does not tile a buffer of {buffer.size}.")
+            with self._turns.copying(self.lifecycle.has_ended):
+                buffer.fill(pattern)
+
+    def free(self, handle: int) -> None:
+        with self.lifecycle.command():
+            self._buffer(handle)
+            self.arena.release(self._buffers.pop(handle)[1])
+
+    def _buffer(self, handle: int, offset: int = 0, size: int = 0) -> Buffer:
+        if handle not in self._buffers:
+            raise InvalidArgument(f"this session has no buffer {handle}: it was freed, or never allocated here.")
+        buffer = self._buffers[handle][0]
+        if offset + size > buffer.size:
+            raise InvalidArgument(f"{size} bytes at offset {offset} do not fit in a buffer of {buffer.size} bytes.")
+        return buffer
+
+    def _check_unused(self, handle: int) -> None:
+        if not handle or handle in self._buffers or handle in self._modules:
+            raise InvalidArgument(f"{handle} cannot be a new handle. Choose a number, not 0, that is not in use.")
+
+    # ---- Modules ----
+
+    def compile(self, handle: int, source: Source, timeout: float | None = None) -> Build:
+        with self.lifecycle.command():
+            self._check_unused(handle)
+            check_source(source, self._limits.source_size)
+            info = self.device.info
+            if source.language and source.language not in info.languages:
+                raise InvalidArgument(
+                    f"{info.id} cannot compile {quote(source.language)}. Its languages are {', '.join(info.languages)}."
+                )
+            return self._install(handle, lambda: self.device.compile(source, self._patience(timeout)))
+
+    def load(self, handle: int, binary: bytes) -> Build:
+        with self.lifecycle.command():
+            self._check_unused(handle)
+            check_size("the binary", len(binary), self._limits.binary_size, "limits.binary_size")
+            return self._install(handle, lambda: self.device.inspect(binary, self._patience()))
+
+    def unload(self, handle: int) -> None:
+        with self.lifecycle.command():
+            self._module(handle)
+            self._modules.pop(handle).arena.close()
+
+    def find_kernel(self, handle: int, name: str) -> None:
+        with self.lifecycle.command():
+            _signature(self._module(handle), name)
+
+    def check_incoming(self, size: int) -> None:
+        """For a front end that gathers a large source or binary: refuses it as soon as it has grown too large."""
+        with self.lifecycle.command():
+            source, binary = self._limits.source_size, self._limits.binary_size
+            if source is not None and binary is not None and size > max(source, binary) + _FRAMING_ALLOWANCE:
+                raise QuotaExceeded(
+                    f"the command is too large: the limit is {format_bytes(source)} for a source (limits.source_size) "
+                    f"and {format_bytes(binary)} for a binary (limits.binary_size). Shrink it, or raise the limit."
+                )
+
+    def _install(self, handle: int, make: Callable[[], Build]) -> Build:
+        """Each module has a child arena, so that its files go when it does."""
+        arena = self.arena.child()
+        try:
+            with arena.reserve(Kind.MODULE) as trial:  # Refuses at once, before the time that a compile takes.
+                arena.release(trial)
+            build = make()
+            with arena.reserve(Kind.MODULE, _chargeable(build.static_bytes)) as slot:
+                loaded = _Loaded(slot.fill(self._queue.load(build, arena)), dict(build.kernels), arena, slot)
+            if run := loaded.module.initializer():
+                ready = self._ready(run, loaded, "the module's constructor", self.timeouts.launch)
+                self._in_turn(lambda: self._execute(ready))
+        except (Refusal, OSError):
+            arena.close()
+            raise
+        self._modules[handle] = loaded
+        return build
+
+    def _module(self, handle: int) -> _Loaded:
+        if handle not in self._modules:
+            raise InvalidArgument(f"this session has no module {handle}: it was unloaded, or never loaded here.")
+        return self._modules[handle]
+
+    def _patience(self, asked: float | None = None) -> Patience:
+        return Patience(shorter("the compile timeout", asked, self.timeouts.compile), self.lifecycle.interruptible)
+
+    # ---- Running ----
+
+    def launch(self, launches: Sequence[Launch], outcomes: list[Outcome]) -> None:
+        """Runs them in order, with as few hand-overs as is fair. If one fails, `outcomes` has those before it."""
+        with self.lifecycle.command():
+            waiting: deque[_Ready] = deque()
+            try:
+                for launch in launches:
+                    waiting.append(self._prepare(launch))
+            finally:  # Those before a refused one still run.
+                while waiting:
+                    self._in_turn(lambda: self._execute_slice(waiting, outcomes))
+
+    def measure(self, launch: Launch, sample: Callable[[Callable[[], float]], T]) -> T:
+        """Gives `sample` a quiet device, and a function that runs the kernel once and returns its time in seconds."""
+        with self.lifecycle.command():
+            ready = self._prepare(launch)
+
+            def work() -> T:
+                with self._turns.measuring():
+                    return sample(lambda: self._execute(ready).seconds)
+
+            return self._in_turn(work)
+
+    def take_output(self) -> str:
+        """What kernels have printed since the last call."""
+        with self._output_lock:
+            printed, self._output = self._output, bytearray()
+        return printed.decode(errors="replace")
+
+    def _keep_output(self, printed: bytes) -> None:
+        with self._output_lock:
+            room = _MAX_UNSENT_OUTPUT - len(self._output)
+            if room >= 0:
+                self._output += printed if len(printed) <= room else printed[:room] + b"\n[output cut]\n"
+
+    def _prepare(self, launch: Launch) -> _Ready:
+        if self.lifecycle.has_ended():
+            raise SessionEnded
+        loaded = self._module(launch.module)
+        check_launch(launch, _signature(loaded, launch.kernel))
+        timeout = self._launch_timeout(launch.timeout)
+        values: list[Value] = [
+            self._buffer(argument.handle) if isinstance(argument, BufferArgument) else argument
+            for argument in launch.arguments
+        ]
+        run = loaded.module.prepare(launch, values, self._patience())
+        return self._ready(run, loaded, f"kernel {quote(launch.kernel)}", timeout)
+
+    def _launch_timeout(self, asked: float | None) -> float | None:
+        if asked is None:
+            return self.timeouts.launch
+        most = self.timeouts.launch_max
+        if check_seconds("the launch timeout", asked) > (asked if most is None else most):
+            raise InvalidArgument(
+                f"a launch timeout of {format_seconds(asked)} is more than this server's limit of "
+                f"{format_seconds(most or 0)}. Ask for less, or raise timeouts.launch_max on the server."
+            )
+        return asked
+
+    def _ready(self, run: Run, loaded: _Loaded, what: str, timeout: float | None) -> _Ready:
+        return _Ready(run, loaded, what, InFlight(self.number, self.device.info.id, what).encode(), timeout)
+
+    def _in_turn(self, work: Callable[[], T]) -> T:
+        # In place before the work can begin, so that the work's own interrupts nest inside it.
+        turns: list[Turn[T]] = []
+        with self.lifecycle.interruptible(lambda: self._turns.withdraw(turns[0]) if turns else None):
+            turns.append(self._turns.submit(work))
+            return turns[0].result()
+
+    def _execute_slice(self, waiting: deque[_Ready], outcomes: list[Outcome]) -> None:
+        until = time.monotonic() + _TIME_SLICE
+        while waiting:
+            outcomes.append(self._execute(waiting.popleft()))
+            if self._turns.contended and time.monotonic() > until:
+                return
+
+    def _execute(self, ready: _Ready) -> Outcome:
+        lifecycle, loaded = self.lifecycle, ready.loaded
+        try:
+            with lifecycle.interruptible(ready.run.stop), lifecycle.running(ready.what, ready.note, ready.timeout):
+                room = self.arena.room + max(0, _MODULE_ALLOWANCE - loaded.module.memory_bytes)
+                return ready.run.execute(room, self._keep_output)
+        except (KernelFault, Poisoned) as fault:
+            lifecycle.end(Reason.FAULT, f"{ready.what} {fault}", poisoned=isinstance(fault, Poisoned))
+            raise SessionEnded from None
+        finally:
+            if (size := _chargeable(loaded.module.memory_bytes)) != loaded.slot.size:
+                loaded.arena.resize(loaded.slot, size)
+
+
+def _chargeable(module_bytes: int) -> int:
+    return max(0, module_bytes - _MODULE_ALLOWANCE)
+
+
+def _signature(loaded: _Loaded, name: str) -> Signature | None:
+    if name in loaded.kernels:
+        return loaded.kernels[name]
+    names = sorted(loaded.kernels)
+    shown = names if len(names) <= 8 else difflib.get_close_matches(name[:200], names[:2000], n=8, cutoff=0)
+    offer = f"It has {', '.join(shown)}{'.' if shown == names else ' and others.'}" if names else "It has none."
+    raise InvalidArgument(f"the module has no kernel {quote(name)}. {offer}")

@@ -1,0 +1,172 @@
+"""Admits sessions, shares quotas among them, and remembers how they ended."""
+
+import itertools
+import threading
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from structlog.typing import FilteringBoundLogger
+
+from arenad.server.core.arena import Arena, Kind
+from arenad.server.core.checks import shorter
+from arenad.server.core.device import Device
+from arenad.server.core.ending import Ending, Reason
+from arenad.server.core.errors import InvalidArgument, ServerBusy, ServerUnavailable
+from arenad.server.core.lifecycle import Lifecycle, Listener, Station
+from arenad.server.core.notes import Notebook
+from arenad.server.core.policy import Limits, Timeouts, bytes_of
+from arenad.server.core.quota import Quota
+from arenad.server.core.session import Session
+from arenad.server.core.turns import Turns
+from arenad.server.core.units import quote
+from arenad.server.core.watchdog import Watchdog
+
+_REMEMBERED_ENDINGS = 1024
+
+
+class Sessions:
+    def __init__(
+        self,
+        devices: Sequence[Device],
+        limits: Limits,
+        timeouts: Timeouts,
+        watchdog: Watchdog,
+        notebook: Notebook,
+        log: FilteringBoundLogger,
+        on_restart: Callable[[str], None],
+    ) -> None:
+        """`on_restart` is told why the process must be replaced. It must not block."""
+        self.limits = limits
+        self._timeouts = timeouts
+        self._watchdog = watchdog
+        self._log = log
+        self._on_restart = on_restart
+
+        lanes = {name: (Turns(name), notebook.new_note()) for name in {device.info.silicon for device in devices}}
+        self.stations = {device.info.id: Station(device, *lanes[device.info.silicon]) for device in devices}
+        self._pools = {
+            pool: Quota.of_memory(
+                bytes_of(limits.device_memory, max(d.info.memory_bytes for d in devices if d.info.memory_pool == pool)),
+                "all sessions on this device",
+                "limits.device_memory",
+            )
+            for pool in {device.info.memory_pool for device in devices}
+        }
+        self._all_buffers = Quota.of_count(limits.buffers, "buffers", "all sessions together", "limits.buffers")
+        self._all_modules = Quota.of_count(limits.modules, "modules", "all sessions together", "limits.modules")
+
+        self._changed = threading.Condition(threading.Lock())  # guards all of the below
+        self._numbers = itertools.count(1)
+        self._open: dict[int, Session | None] = {}  # None while it is being opened
+        self._endings: OrderedDict[int, Ending] = OrderedDict()
+        self._reasons: Counter[str] = Counter()
+        self._refusal = ""
+        self._final: tuple[Reason, str] | None = None
+        self.opened = 0
+        self.failed_releases = 0
+
+    def open(
+        self, device: str, peer: str, listener: Listener, *, lifetime: float | None = None, idle: float | None = None
+    ) -> Session:
+        if device not in self.stations:
+            raise InvalidArgument(f"there is no device {quote(device)}. This daemon has {', '.join(self.stations)}.")
+        station = self.stations[device]
+        timeouts = replace(
+            self._timeouts,
+            session=shorter("the lifetime", lifetime, self._timeouts.session),
+            idle=shorter("the idle timeout", idle, self._timeouts.idle),
+        )
+        number = self._admit()
+        log = self._log.bind(session=number, peer=peer, device=device)
+        arena = self._new_arena(station.device, log)
+        try:
+            with arena.reserve(Kind.QUEUE) as slot:
+                queue = slot.fill(station.device.open_queue())
+        except BaseException:
+            with self._changed:
+                del self._open[number]
+                self._changed.notify_all()
+            raise
+        lifecycle = Lifecycle(number, station, arena, timeouts, self._watchdog, self, listener, log)
+        session = Session(number, peer, station, queue, arena, lifecycle, self.limits, timeouts)
+        with self._changed:
+            self._open[number] = session
+            final = self._final
+        log.info("session_opened")
+        lifecycle.start()
+        if final:
+            lifecycle.end(*final)
+        return session
+
+    def current(self) -> list[Session]:
+        with self._changed:
+            return [session for session in self._open.values() if session]
+
+    def reasons(self) -> dict[str, int]:
+        with self._changed:
+            return dict(self._reasons)
+
+    def explain(self, number: int) -> Ending | None:
+        with self._changed:
+            return self._endings.get(number)
+
+    def refuse_new(self, why: str) -> None:
+        with self._changed:
+            self._refusal = why
+
+    def end_all(self, reason: Reason, why: str) -> None:
+        with self._changed:
+            self._refusal, self._final = why, (reason, why)
+        for session in self.current():
+            session.lifecycle.end(reason, why)
+
+    def wait_until_empty(self, seconds: float | None) -> bool:
+        with self._changed:
+            return self._changed.wait_for(lambda: not self._open, seconds)
+
+    def stop(self) -> None:
+        """Ends the devices' threads, once their queues are empty."""
+        for station in self.stations.values():
+            station.turns.stop()
+
+    def forget(self, number: int, ending: Ending) -> None:
+        with self._changed:
+            del self._open[number]
+            self._reasons[ending.reason.value] += 1
+            self._endings[number] = ending
+            if len(self._endings) > _REMEMBERED_ENDINGS:
+                self._endings.popitem(last=False)
+            self._changed.notify_all()
+
+    def restart(self, number: int, why: str) -> None:
+        self._on_restart(f"in session {number}, {why}")
+
+    def _admit(self) -> int:
+        with self._changed:
+            if self._refusal:
+                raise ServerUnavailable(self._refusal)
+            if self.limits.sessions is not None and len(self._open) >= self.limits.sessions:
+                raise ServerBusy(
+                    f"the daemon already serves its limit of {self.limits.sessions} sessions. "
+                    "Try again later, or raise limits.sessions on the server."
+                )
+            self.opened = number = next(self._numbers)
+            self._open[number] = None
+            return number
+
+    def _new_arena(self, device: Device, log: FilteringBoundLogger) -> Arena:
+        def report(kind: Kind, error: Exception) -> None:
+            with self._changed:
+                self.failed_releases += 1
+            log.error("release_failed", resource=kind.name.lower(), error=repr(error))
+
+        limits, info = self.limits, device.info
+        memory = bytes_of(limits.session_memory, info.memory_bytes)
+        buffers = Quota.of_count(limits.session_buffers, "buffers", "one session", "limits.session_buffers")
+        modules = Quota.of_count(limits.session_modules, "modules", "one session", "limits.session_modules")
+        return Arena(
+            [Quota.of_memory(memory, "this session", "limits.session_memory"), self._pools[info.memory_pool]],
+            {Kind.BUFFER: [buffers, self._all_buffers], Kind.MODULE: [modules, self._all_modules]},
+            report,
+        )

@@ -1,0 +1,34 @@
+"""All that the daemon asks of the operating system. Each OS has a package that provides these names."""
+
+from arenad.server.system.linux.children import Child, adopt_parent, describe_exit, has_parent, is_crash
+from arenad.server.system.linux.machine import (
+    count_handles,
+    count_mappings,
+    mapping_limit,
+    memory_bytes,
+    processor_features,
+    processor_name,
+    trim_heap,
+    try_lock,
+)
+from arenad.server.system.linux.output import NativeOutput
+from arenad.server.system.linux.pages import PAGE, Pages
+
+__all__ = [
+    "PAGE",
+    "Child",
+    "NativeOutput",
+    "Pages",
+    "adopt_parent",
+    "count_handles",
+    "count_mappings",
+    "describe_exit",
+    "has_parent",
+    "is_crash",
+    "mapping_limit",
+    "memory_bytes",
+    "processor_features",
+    "processor_name",
+    "trim_heap",
+    "try_lock",
+]

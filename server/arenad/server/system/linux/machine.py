@@ -1,0 +1,71 @@
+"""Facts about this machine and this process."""
+
+import ctypes
+import fcntl
+import os
+import platform
+from pathlib import Path
+from typing import IO
+
+
+def memory_bytes() -> int:
+    """RAM, or the tightest control group's limit if that is less."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for line in _read("/proc/self/cgroup").splitlines():
+        _, controllers, group = line.split(":", 2)
+        root, name = ("memory", "memory.limit_in_bytes") if "memory" in controllers else ("", "memory.max")
+        for folder in (Path(group), *Path(group).parents):
+            if (limit := _read(f"/sys/fs/cgroup/{root}{folder}/{name}").strip()).isdigit():
+                limits.append(int(limit))
+    return min(limits)
+
+
+def processor_name() -> str:
+    return _processor().get("model name") or platform.machine()
+
+
+def processor_features() -> str:
+    """Differs between processors on which `-march=native` would."""
+    facts = _processor()
+    return " ".join(facts.get(key, "") for key in ("model name", "flags", "CPU part", "Features"))
+
+
+def count_mappings() -> int:
+    return Path("/proc/self/maps").read_bytes().count(b"\n")
+
+
+def mapping_limit() -> int | None:
+    limit = _read("/proc/sys/vm/max_map_count").strip()
+    return int(limit) if limit else None
+
+
+def count_handles() -> int:
+    """Sockets aside, since those come and go with clients."""
+    return sum(not path.is_socket() for path in Path("/proc/self/fd").iterdir())
+
+
+def trim_heap() -> None:
+    """Hands the C heap's free pages back to the OS."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
+def try_lock(file: IO[bytes]) -> bool:
+    """The lock lasts until the file is closed or the process dies."""
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _processor() -> dict[str, str]:
+    pairs = (line.partition(":") for line in _read("/proc/cpuinfo").partition("\n\n")[0].splitlines())
+    return {key.strip(): value.strip() for key, _, value in pairs}
+
+
+def _read(path: str) -> str:
+    try:
+        return Path(path).read_text()
+    except OSError:
+        return ""

@@ -1,0 +1,46 @@
+"""Memory with no-access address space on both sides."""
+
+import ctypes
+import mmap
+import os
+import resource
+from typing import NoReturn
+
+PAGE = mmap.PAGESIZE
+_HUGE_PAGE = 2 << 20
+_PROT_NONE = 0
+
+
+class Pages:
+    def __init__(self) -> None:
+        self._libc = libc = ctypes.CDLL(None, use_errno=True)
+        address, size, number = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+        libc.mmap.restype = ctypes.c_ssize_t
+        libc.mmap.argtypes = [address, size, number, number, number, ctypes.c_long]
+        libc.mprotect.argtypes = libc.madvise.argtypes = [address, size, number]
+        libc.munmap.argtypes = [address, size]
+
+    def is_address_space_limited(self) -> bool:
+        return resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY
+
+    def map(self, size: int, fence: int) -> int:
+        """The address of `size` zeroed bytes, with `fence` bytes reserved on each side. Both are whole pages."""
+        base: int = self._libc.mmap(None, size + 2 * fence, _PROT_NONE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
+        if base == -1:
+            _fail(ctypes.get_errno())
+        start = base + fence
+        if self._libc.mprotect(start, size, mmap.PROT_READ | mmap.PROT_WRITE):
+            code = ctypes.get_errno()
+            self.unmap(start, size, fence)
+            _fail(code)
+        if size >= 2 * _HUGE_PAGE:
+            self._libc.madvise(start, size, mmap.MADV_HUGEPAGE)  # Only advice: it halves the cost of a first write.
+        return start
+
+    def unmap(self, start: int, size: int, fence: int) -> None:
+        if self._libc.munmap(start - fence, size + 2 * fence):
+            _fail(ctypes.get_errno())
+
+
+def _fail(code: int) -> NoReturn:
+    raise OSError(code, os.strerror(code))
