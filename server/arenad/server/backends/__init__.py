@@ -1,0 +1,1 @@
+"""The devices: each back end meets the protocols in `core.device`."""

@@ -1,0 +1,1 @@
+"""Compiles in worker processes that can be killed, and remembers the results."""

@@ -1,0 +1,163 @@
+"""The daemon's side of the compile workers."""
+
+import contextlib
+import shutil
+import subprocess
+import tempfile
+import threading
+import time
+from collections import deque
+from pathlib import Path
+from typing import TypeVar, cast
+
+import psutil
+
+from arenad.server.backends.compiling.cache import BuildCache
+from arenad.server.backends.compiling.job import Job
+from arenad.server.core.device import Patience
+from arenad.server.core.errors import Refusal, SessionEnded
+from arenad.server.core.units import format_bytes, format_seconds
+from arenad.server.system import Child, describe_exit
+
+T = TypeVar("T")
+
+_CHECK_EVERY = 0.05
+# Drivers keep a little of every compile, so a worker is replaced now and then.
+_JOBS_IN_A_LIFE = 500
+
+
+class _Lost(Exception):
+    """The worker is of no more use. Says what it did."""
+
+
+class _Worker:
+    def __init__(self, parent_folder: Path) -> None:
+        self._folder = Path(tempfile.mkdtemp(prefix="worker-", dir=parent_folder))
+        try:
+            self._child = Child(
+                "arenad.server.backends.compiling.worker",
+                environment={"TMPDIR": str(self._folder), "POCL_CACHE_DIR": str(self._folder / "pocl")},
+                output=subprocess.DEVNULL,
+            )
+        except OSError:
+            self._folder.rmdir()
+            raise
+        self.jobs = 0
+        self.last_backend = ""
+        self.idle_since = 0.0
+
+    def run(self, job: Job[object], seconds: float | None, memory: int | None, called_off: threading.Event) -> object:
+        self.jobs += 1
+        self.last_backend = type(job).__module__
+        began = time.monotonic()
+        try:
+            self._child.channel.send(job)
+            while not self._child.channel.poll(_CHECK_EVERY):
+                if called_off.is_set():
+                    raise SessionEnded
+                if seconds is not None and time.monotonic() - began > seconds:
+                    raise _Lost(f"was stopped at its time limit of {format_seconds(seconds)} (timeouts.compile)")
+                if memory is not None and self._resident_bytes() > memory:
+                    raise _Lost(f"was stopped at its memory limit of {format_bytes(memory)} (limits.compile_memory)")
+            return self._child.channel.recv()
+        except (EOFError, OSError):
+            raise _Lost(describe_exit(self._child.close())) from None
+
+    def is_alive(self) -> bool:
+        return not self._child.has_exited()
+
+    def close(self) -> None:
+        self._child.close()
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _resident_bytes(self) -> int:
+        total = 0
+        with contextlib.suppress(psutil.Error):
+            worker = psutil.Process(self._child.pid)
+            for process in (worker, *worker.children(recursive=True)):
+                total += process.memory_info().rss
+        return total
+
+
+class CompilePool:
+    """Workers start on demand, take jobs in order of arrival, and end when they have been idle."""
+
+    def __init__(self, folder: Path, cache: BuildCache, size: int, memory: int | None) -> None:
+        self._folder = folder
+        self._cache = cache
+        self._memory = memory
+        self._changed = threading.Condition()  # guards the three below
+        self._vacancies = size
+        self._line: deque[object] = deque()
+        self._idle: list[_Worker] = []
+
+    def run(self, job: Job[T], patience: Patience) -> T:
+        key = self._cache.key(job)
+        result = self._cache.get(key)
+        if result is None:
+            called_off = threading.Event()
+            with patience.interruptible(called_off.set):
+                self._wait_in_line(called_off)
+                try:
+                    result = self._cache.get(key) or self._run_and_keep(job, key, patience.seconds, called_off)
+                finally:
+                    with self._changed:
+                        self._vacancies += 1
+                        self._changed.notify_all()
+        return cast(T, result)
+
+    def shrink(self, idle_for: float = 0) -> None:
+        with self._changed:
+            spent = [worker for worker in self._idle if time.monotonic() - worker.idle_since >= idle_for]
+            self._idle = [worker for worker in self._idle if worker not in spent]
+        for worker in spent:
+            worker.close()
+
+    def _wait_in_line(self, called_off: threading.Event) -> None:
+        with self._changed:
+            self._line.append(called_off)
+            try:
+                while not self._vacancies or self._line[0] is not called_off:
+                    if called_off.is_set():
+                        raise SessionEnded
+                    self._changed.wait(_CHECK_EVERY)
+                self._vacancies -= 1
+            finally:
+                self._line.remove(called_off)
+                self._changed.notify_all()
+
+    def _run_and_keep(self, job: Job[object], key: str, seconds: float | None, called_off: threading.Event) -> object:
+        worker = self._take_worker(type(job).__module__)
+        try:
+            result = worker.run(job, seconds, self._memory, called_off)
+        except BaseException as error:
+            worker.close()
+            if isinstance(error, _Lost):
+                raise job.failed(str(error)) from None
+            raise
+        if worker.jobs >= _JOBS_IN_A_LIFE:
+            worker.close()
+        else:
+            with self._changed:
+                worker.idle_since = time.monotonic()
+                self._idle.append(worker)
+        if isinstance(result, Refusal):
+            try:
+                raise result
+            finally:
+                del result  # or this frame and the traceback would keep each other alive
+        self._cache.put(key, result)
+        return result
+
+    def _take_worker(self, backend: str) -> _Worker:
+        """Prefers the one that last did such work, since it has its driver loaded."""
+        while True:
+            with self._changed:
+                if not self._idle:
+                    break
+                worker = max(self._idle, key=lambda idle: (idle.last_backend == backend, idle.idle_since))
+                self._idle.remove(worker)
+            if worker.is_alive():
+                return worker
+            worker.close()
+        return _Worker(self._folder)

@@ -1,0 +1,1 @@
+"""The cpu back end: C and C++ functions, called inside the daemon."""

@@ -1,0 +1,110 @@
+"""The host's processors as a device."""
+
+import itertools
+import platform
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from arenad.server import system
+from arenad.server.backends.cpu.elf import Library
+from arenad.server.backends.cpu.jobs import CompileLibrary, InspectLibrary
+from arenad.server.backends.cpu.module import CpuModule
+from arenad.server.backends.toolchain import find_compilers
+from arenad.server.backends.workshop import Workshop
+from arenad.server.core.arena import Arena, Kind
+from arenad.server.core.device import HOST, Buffer, Build, Device, DeviceInfo, Module, Patience, Queue
+from arenad.server.core.kernels import Source
+
+_BOUNDED_SPIN = """
+#include <time.h>
+void spin(volatile int *flag) {
+    *flag = 1;
+    for (time_t end = time(0) + 2; time(0) < end;) {}
+    *flag = 2;
+}
+"""
+
+
+def discover(workshop: Workshop) -> list[Device]:
+    return [CpuDevice(workshop)]
+
+
+class CpuDevice:
+    def __init__(self, workshop: Workshop) -> None:
+        self._workshop = workshop
+        self._guard = guard = workshop.guard
+        self._compilers = {"c": guard.compiler}
+        # If the machine's C compiler could not build the guard, its C++ compiler will do no better.
+        for compiler in find_compilers("c++", workshop.cache):
+            if compiler.zig_cache or not guard.compiler.zig_cache:
+                self._compilers.setdefault("c++", compiler)
+        self._features = system.processor_features()
+        self._serial = itertools.count(1)
+        self.guard_note = "not enabled"
+        memory = system.memory_bytes()
+        self.info = DeviceInfo(
+            id="cpu:0",
+            name=system.processor_name(),
+            kind="cpu",
+            memory_bytes=memory,
+            architecture=platform.machine(),
+            driver_version=guard.compiler.name,
+            compute_units=len(psutil.Process().cpu_affinity()),
+            languages=tuple(self._compilers),
+            max_buffer_bytes=memory,
+            silicon=HOST,
+            memory_pool=HOST,
+        )
+
+    def enable_guard(self) -> None:
+        self.guard_note = ""
+
+    def disable_guard(self, why: str) -> None:
+        self.guard_note = why
+
+    def bounded_spin(self) -> Source:
+        return Source(_BOUNDED_SPIN)
+
+    def compile(self, source: Source, patience: Patience) -> Build:
+        compiler, machine = self._compilers[source.language or "c"], self._guard.processor.elf_machine
+        job = CompileLibrary(source, compiler, machine, self._features, self._workshop.binary_limit)
+        return self._workshop.compilers.run(job, patience)
+
+    def inspect(self, binary: bytes, patience: Patience) -> Build:
+        return self._workshop.compilers.run(InspectLibrary(binary, self._guard.processor.elf_machine), patience)
+
+    def open_queue(self) -> Queue:
+        return self
+
+    def allocate(self, size: int) -> Buffer:
+        return self._workshop.host_memory.allocate(size)
+
+    def load(self, build: Build, arena: Arena) -> Module:
+        assert isinstance(build, Library)
+        with arena.reserve(Kind.FILE) as slot:
+            # The loader knows a library by its path, so each load gets a new one.
+            file = slot.fill(_File(self._workshop.scratch / f"module-{next(self._serial)}.so"))
+            file.path.write_bytes(build.binary)
+        return CpuModule(self._workshop, build, file.path, guarded=not self.guard_note)
+
+    def close(self) -> None:
+        """As a queue it has nothing to wait for: every call has returned before the next begins."""
+
+    def free_memory(self) -> int | None:
+        return psutil.virtual_memory().available
+
+    def trim(self) -> None:
+        self._guard.functions.arenad_shrink_stacks()
+
+    def renew(self) -> None:
+        system.trim_heap()
+
+
+@dataclass(frozen=True)
+class _File:
+    path: Path
+
+    def close(self) -> None:
+        self.path.unlink(missing_ok=True)

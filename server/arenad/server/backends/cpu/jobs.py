@@ -1,0 +1,95 @@
+"""What compile workers do for the cpu back end."""
+
+import _ctypes
+import ctypes
+import re
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+
+from arenad.server.backends.compiling.job import INCLUDE_FOLDER, compile_failed, compiler_lost, lay_out, loader_lost
+from arenad.server.backends.cpu.elf import Library, prepare_library
+from arenad.server.backends.toolchain import Compiler
+from arenad.server.core.checks import check_size
+from arenad.server.core.errors import CompileError, InvalidArgument, Refusal
+from arenad.server.core.kernels import Source
+
+_OPTIONS = (
+    "-O2",
+    "-g",  # for the signatures
+    "-shared",
+    "-fPIC",
+    "-pthread",
+    "-fno-semantic-interposition",
+    "-fstack-clash-protection",  # so that a huge local array cannot step over the stack's fence
+    "-Wl,-Bsymbolic",  # so that a function called `step` or `index` is the source's own, not libc's
+    "-Wl,-z,defs",
+    "-Wl,--as-needed",
+    f"-I{INCLUDE_FOLDER}",
+)
+# With its own copy of the C++ library, all of a module's memory, threads and aborts pass the guard.
+_OWN_CXX_LIBRARY = ("-static-libstdc++", "-Wl,--exclude-libs,ALL")
+_OPENMP = re.compile(r"pragma\W+omp\b|\bomp\.h\b|\b_OPENMP\b", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class CompileLibrary:
+    source: Source
+    compiler: Compiler
+    machine: str
+    processor_features: str  # part of the key, for -march=native
+    size_limit: int | None
+
+    def run(self) -> Library:
+        source, folder = self.source, Path.cwd()
+        name = "kernel.cpp" if source.language == "c++" else "kernel.c"
+        Path(name).write_bytes(lay_out(source, name).encode())
+        options = [*_OPTIONS, *self._language_options(folder)]
+        status, log = self.compiler.run([*options, name, *source.options, "-o", "kernel.so", "-lm"], folder)
+        if status < 0:
+            raise compiler_lost(f"was ended by signal {-status}", log)
+        if status or not Path("kernel.so").is_file():
+            raise compile_failed(log)
+        check_size("the compiled library", Path("kernel.so").stat().st_size, self.size_limit, "limits.binary_size")
+        try:
+            return _try_loading(prepare_library(Path("kernel.so").read_bytes(), self.machine, log))
+        except InvalidArgument as error:
+            raise CompileError(f"the source builds, but {error}", log or str(error)) from None
+
+    def failed(self, how: str) -> Refusal:
+        return compiler_lost(how)
+
+    def _language_options(self, folder: Path) -> list[str]:
+        if self.compiler.zig_cache:
+            return []  # It links its C++ library statically by itself, and has no OpenMP.
+        options = []
+        texts = (self.source.text, *self.source.headers.values(), *self.source.defines.values())
+        if any(map(_OPENMP.search, texts)):
+            options.append("-fopenmp")
+        if self.source.language == "c++" and "/" in self.compiler.run(["-print-file-name=libstdc++.a"], folder)[1]:
+            options += _OWN_CXX_LIBRARY
+        return options
+
+
+@dataclass(frozen=True)
+class InspectLibrary:
+    binary: bytes
+    machine: str
+
+    def run(self) -> Library:
+        return _try_loading(prepare_library(self.binary, self.machine))
+
+    def failed(self, how: str) -> Refusal:
+        return loader_lost(how)
+
+
+def _try_loading(library: Library) -> Library:
+    """A damaged file can crash the loader, so it does that to a worker first."""
+    path = Path(f"{uuid.uuid4().hex}.so").absolute()
+    path.write_bytes(library.binary)
+    try:
+        loaded = ctypes.CDLL(str(path))
+    except OSError as error:
+        raise InvalidArgument(f"the library does not load: {str(error).removeprefix(f'{path}: ')}") from None
+    _ctypes.dlclose(loaded._handle)
+    return library

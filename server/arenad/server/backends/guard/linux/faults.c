@@ -1,0 +1,140 @@
+/* Stopping code, and deciding at a fault whether a thread can safely leave it. */
+#include "guard.h"
+#include <dlfcn.h>
+#include <errno.h>
+#include <pthread.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+
+THREAD_LOCAL struct frame *guard_frame;
+struct watch *_Atomic running_library;
+
+static struct range own_text, libc_text, libm_text, libc_allocator;
+static struct sigaction drivers_division_handler;
+
+bool decide(struct watch *watch, enum verdict verdict) {
+    return atomic_compare_exchange_strong(&watch->report.verdict, &(int){FINE}, verdict);
+}
+
+static void protect_text(struct watch *watch, int protection) {
+    const struct range *text = watch->text;
+    if (text && watch->armed) mprotect((void *)text->lo, text->hi - text->lo, protection);
+}
+
+void allow_text(struct watch *watch) { protect_text(watch, PROT_READ | PROT_EXEC); }
+
+/* Every thread that is in the code, or returns to it, faults and leaves. */
+void halt(struct watch *watch) { protect_text(watch, PROT_READ); }
+
+static int openmp_level(const struct watch *watch) { return watch->openmp_level ? watch->openmp_level() : 0; }
+
+/* Leaving a parallel region that was entered behind our back would strand the rest of its team. */
+static bool can_leave(const struct frame *frame) {
+    return frame && frame->saved_sp && frame->openmp_level == openmp_level(frame->watch);
+}
+
+/* A bad pointer often faults in memcpy, strlen or printf. Those hold no lock but a stream's, which recover_thread()
+ * releases. A fault in libc's allocator means that the daemon's own heap is corrupt. */
+static bool holds_no_lock(const struct watch *watch, word pc, word address) {
+    bool wild_jump = pc == address;
+    return wild_jump || inside(watch->text, pc) || inside(&own_text, pc) || inside(&libm_text, pc) ||
+           (inside(&libc_text, pc) && !inside(&libc_allocator, pc));
+}
+
+static bool contain(int number, const siginfo_t *info, void *context) {
+    struct frame *frame = guard_frame;
+    struct watch *watch = frame ? frame->watch : running_library;
+    if (!watch || !watch->armed) return false;
+    word *pc = program_counter(context), address = (word)info->si_addr;
+    bool halted = number == SIGSEGV && watch->report.verdict != FINE && inside(watch->text, *pc) &&
+                  inside(watch->text, address);
+
+    if (!can_leave(frame)) {
+        if (!halted) return false;
+        /* Let it run on. A later stop may find the code in a better place, or it may end by itself. */
+        if (!frame && !openmp_level(watch)) watch->report.stray = true;
+        allow_text(watch);
+        return true;
+    }
+    if (!halted) {
+        if (!holds_no_lock(watch, *pc, address)) return false;
+        if (decide(watch, number == SIGSEGV ? classify_address(address) : SIGNALLED)) {
+            watch->report.signal = number;
+            watch->report.signal_code = info->si_code;
+            watch->report.address = address;
+        }
+        halt(watch);
+    }
+    *pc = (word)guard_leave;
+    return true;
+}
+
+static void on_fault(int number, siginfo_t *info, void *context) {
+    int saved_errno = errno;
+    bool from_processor = info->si_code > 0;
+    bool native = guard_frame ? guard_frame->watch->native : running_library != NULL;
+    if (from_processor && number == SIGFPE && !native && drivers_division_handler.sa_sigaction) {
+        /* Division by zero is legal in OpenCL, and PoCL's handler steps over it. */
+        drivers_division_handler.sa_sigaction(number, info, context);
+    } else if (!from_processor || !contain(number, info, context)) {
+        signal(number, SIG_DFL);
+        raise(number);
+    }
+    errno = saved_errno;
+}
+
+static void on_wake(int number) { (void)number; }
+
+_Noreturn void misbehaved(const char *format, ...) {
+    if (!can_leave(guard_frame)) abort();
+    struct watch *watch = guard_frame->watch;
+    if (decide(watch, MISBEHAVED)) {
+        va_list values;
+        va_start(values, format);
+        vsnprintf(watch->report.message, sizeof watch->report.message, format, values);
+        va_end(values);
+    }
+    halt(watch);
+    guard_leave();
+}
+
+static void unlock_stream(FILE *stream) {
+#ifdef __GLIBC__
+    const volatile struct { int lock, depth; void *owner; } *lock = (void *)stream->_lock;
+    for (int tries = 0; lock && lock->owner == (void *)pthread_self() && tries < 1000; tries++) funlockfile(stream);
+#endif
+    (void)stream;
+}
+
+/* After a thread has left code that was stopped or had crashed. */
+void recover_thread(void) {
+    unlock_stream(stdout);
+    unlock_stream(stderr);
+    if (!guard_frame) shrink_thread_stack();
+}
+
+__attribute__((constructor)) static void find_ranges(void) {
+    find_text((void *)on_fault, &own_text);
+    void *libc = dlopen("libc.so.6", RTLD_LAZY), *libm = dlopen("libm.so.6", RTLD_LAZY);
+    if (libm) find_text(dlsym(libm, "fesetenv"), &libm_text);
+    if (!libc) return;
+    /* The allocator's inner functions have no symbols. They lie just before malloc, and malloc_info comes last. */
+    word first = (word)dlsym(libc, "malloc"), last = (word)dlsym(libc, "malloc_info");
+    libc_allocator = (struct range){first - (32 << 10), (last > first ? last : first + (16 << 10)) + 256};
+    find_text((void *)first, &libc_text);
+}
+
+/* Call it again after anything that may have installed handlers of its own, as PoCL and LLVM do. */
+EXPORT void arenad_install_handlers(void) {
+    static const int faults[] = {SIGSEGV, SIGBUS, SIGILL, SIGTRAP, SIGFPE};
+    struct sigaction ours = {.sa_sigaction = on_fault, .sa_flags = SA_SIGINFO | SA_ONSTACK}, theirs;
+    sigaddset(&ours.sa_mask, WAKE_SIGNAL);
+    for (size_t i = 0; i < COUNT(faults); i++) {
+        sigaction(faults[i], &ours, &theirs);
+        bool drivers = theirs.sa_flags & SA_SIGINFO && theirs.sa_sigaction != on_fault;
+        if (faults[i] == SIGFPE && drivers && !drivers_division_handler.sa_sigaction) drivers_division_handler = theirs;
+    }
+    sigaction(WAKE_SIGNAL, &(struct sigaction){.sa_handler = on_wake, .sa_flags = SA_ONSTACK}, NULL);
+}

@@ -1,0 +1,106 @@
+/* The guard runs a client's code so that it can be stopped, and so that its crash ends one call, not the process.
+ *
+ * Code is entered through guard_run(), on a stack of its own. To stop it, its pages are made non-executable. Every
+ * thread then faults at its next instruction of that code, which is a place where it holds no lock of libc's or the
+ * driver's, and the signal handler makes guard_run() return. A crash leaves by the same door. Whatever cannot leave
+ * safely ends the process, for the supervisor to replace.
+ *
+ * This contains mistakes. It is no security boundary. */
+#pragma once
+#define _GNU_SOURCE
+#include <link.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#define EXPORT __attribute__((visibility("default")))
+#define COUNT(array) (sizeof(array) / sizeof *(array))
+/* Cuts short a sleep or a blocking read. Ignored by default, so a late one does no harm. */
+#define WAKE_SIGNAL SIGURG
+
+typedef uintptr_t word;
+typedef void (*entry)(word, word, word, word, word);
+
+struct range { word lo, hi; };
+static inline bool inside(const struct range *range, word at) { return range && at >= range->lo && at < range->hi; }
+
+/* Mirrored in report.py. */
+enum verdict { FINE, STOPPED, SIGNALLED, STACK_OVERFLOW, STACK_SMASHED, MISBEHAVED };
+struct report {
+    _Atomic int verdict; /* the first one stands */
+    int signal;
+    int signal_code;
+    _Atomic int stray;   /* a thread that the guard cannot stop was running the code */
+    word address;
+    char message[256];   /* with MISBEHAVED */
+};
+
+/* Code that is stopped as one: a native library, or whichever kernel PoCL is running. */
+struct watch {
+    struct report report;
+    const struct range *_Atomic text;
+    bool armed;                /* false with the guard off: nothing is stopped, and a crash is the process's */
+    bool native;
+    int (*openmp_level)(void); /* null unless the code uses OpenMP */
+};
+
+/* One call of guard_run(). The first three fields are known to the assembly. */
+struct frame {
+    word saved_sp;
+    word stack; /* where to run, or 0 to stay on this stack */
+    entry function;
+    struct watch *watch;
+    struct frame *outer;
+    int openmp_level;
+};
+
+#define THREAD_LOCAL __thread __attribute__((tls_model("initial-exec"))) /* the only kind that a handler may read */
+extern THREAD_LOCAL struct frame *guard_frame;
+
+/* x86_64.c, aarch64.c */
+void guard_enter(word, word, word, word, word, struct frame *);
+_Noreturn void guard_leave(void); /* returns from the guard_enter() of guard_frame */
+word *program_counter(void *signal_context);
+#define POCL_SLOTS 16384
+#define POCL_SLOTS_TEXT "16384"
+extern const char pocl_stubs[POCL_SLOTS][16];
+
+/* stacks.c */
+word thread_stack(bool pooled); /* the top of this thread's kernel stack; 0 if there is no memory for one */
+enum verdict classify_address(word address);
+void shrink_thread_stack(void);
+
+/* faults.c */
+extern struct watch *_Atomic running_library; /* for threads that the guard did not start */
+bool decide(struct watch *, enum verdict);
+void allow_text(struct watch *);
+void halt(struct watch *);
+_Noreturn void misbehaved(const char *format, ...) __attribute__((format(printf, 1, 2)));
+void recover_thread(void);
+
+/* images.c */
+struct redirect { const char *name; void *to; };
+bool find_text(const void *code, struct range *text);
+bool find_image_text(const struct link_map *, struct range *text);
+int redirect_imports(const struct link_map *, const struct redirect *, size_t count);
+word dynamic_value(const struct link_map *, long tag);
+
+/* A pooled thread runs code only in the device's turn, so its stack can be shrunk between turns. */
+static inline void guard_run(struct watch *watch, entry function, word a, word b, word c, word d, word e, bool pooled) {
+    static THREAD_LOCAL word stack;
+    if (atomic_load_explicit(&watch->report.verdict, memory_order_relaxed) != FINE) return;
+    if (!stack) stack = thread_stack(pooled);
+    struct frame frame = {
+        .stack = guard_frame ? 0 : stack,
+        .function = function,
+        .watch = watch,
+        .outer = guard_frame,
+        .openmp_level = watch->openmp_level ? watch->openmp_level() : 0,
+    };
+    guard_frame = &frame;
+    guard_enter(a, b, c, d, e, &frame);
+    guard_frame = frame.outer;
+    if (atomic_load_explicit(&watch->report.verdict, memory_order_relaxed) != FINE) recover_thread();
+}

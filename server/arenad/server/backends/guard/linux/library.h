@@ -1,0 +1,71 @@
+/* A client's native library, and all that its code has taken. */
+#pragma once
+#include "guard.h"
+#include <fenv.h>
+#include <pthread.h>
+
+enum { SIZE_CLASSES = 72, MAX_REGIONS = 4096, MAX_THREADS = 1024, MAX_EXIT_HANDLERS = 4096 };
+
+/* Mirrored in native.py. */
+struct usage {
+    uint64_t limit;   /* on `charged` */
+    uint64_t charged;
+    uint64_t refused; /* the size of the first request of this call that passed the limit */
+};
+
+struct heap {
+    atomic_bool locked; /* guards the rest, and the library's usage */
+    size_t live;        /* in blocks that are handed out */
+    size_t footprint;   /* in blocks that are handed out or kept for reuse */
+    char *next, *end;   /* what is left of the newest chunk */
+    size_t chunk_bytes;
+    char *free_blocks[SIZE_CLASSES];
+    int region_count;
+    struct region {
+        char *start;
+        size_t size;
+        bool spare; /* a large block that was freed */
+    } regions[MAX_REGIONS];
+};
+
+struct thread {
+    atomic_bool alive, joinable; /* the entry is free when both are false */
+    _Atomic pid_t tid;
+    pthread_t id;
+    struct library *library;
+    void *(*function)(void *), *argument, *result;
+};
+
+struct library {
+    struct watch watch;
+    struct usage usage;
+    void *handle;
+    struct link_map *image;
+    struct range text;
+    bool initialized;
+    fenv_t float_mode; /* its own, since -ffast-math code changes the thread's */
+    _Atomic pid_t caller;
+    void (*start_team)(void (*)(void *), void *, unsigned, unsigned);
+    pthread_mutex_t threads_lock; /* guards the taking of entries in `threads` */
+    atomic_int thread_count, exit_handler_count;
+    struct heap heap;
+    struct thread threads[MAX_THREADS];
+    struct { void (*function)(void *), *argument; } exit_handlers[MAX_EXIT_HANDLERS];
+};
+
+static inline struct library *current_library(void) {
+    return (struct library *)(guard_frame ? guard_frame->watch : running_library);
+}
+
+/* heap.c */
+void redirect_heap(struct library *);
+void release_heap(struct heap *);
+
+/* threads.c */
+void redirect_threads(struct library *, bool simple_openmp);
+void wake_threads(struct library *);
+void join_threads(struct library *);
+
+/* exits.c */
+void redirect_exits(struct library *);
+void run_exit_handlers(struct library *);

@@ -1,0 +1,84 @@
+/* Gets between PoCL and its kernels.
+ *
+ * PoCL looks each compiled kernel up with dlsym("..._workgroup"), keeps the pointer, and calls it for every
+ * work-group. It is handed a numbered stub instead, which calls pocl_work_group(). When a kernel is stopped, PoCL sees
+ * its work-groups return, so its queues and threads stay usable. One launch runs at a time. */
+#include "guard.h"
+#include <dlfcn.h>
+#include <pthread.h>
+#include <string.h>
+
+static struct watch watch = {.armed = true};
+
+static pthread_mutex_t slots_lock = PTHREAD_MUTEX_INITIALIZER; /* guards changes to slots and slots_used */
+static struct slot {
+    entry function;
+    struct range text;
+    void *library;
+    int lookups;
+} slots[POCL_SLOTS];
+static int slots_used;
+
+__attribute__((used)) void pocl_work_group(word a, word b, word x, word y, word z, unsigned index) {
+    const struct slot *slot = &slots[index];
+    if (atomic_load_explicit(&watch.text, memory_order_relaxed) != &slot->text) watch.text = &slot->text;
+    guard_run(&watch, slot->function, a, b, x, y, z, true);
+}
+
+static void *look_up(void *library, const char *name) {
+    static const char suffix[] = "_workgroup";
+    void *function = dlsym(library, name);
+    size_t length = strlen(name);
+    struct range text;
+    if (!function || length < strlen(suffix) || strcmp(name + length - strlen(suffix), suffix) ||
+        !find_text(function, &text))
+        return function;
+
+    pthread_mutex_lock(&slots_lock);
+    int index = -1;
+    for (int i = 0; i < slots_used; i++) {
+        if (slots[i].lookups && slots[i].function == (entry)function) {
+            index = i;
+            break;
+        }
+        if (!slots[i].lookups && index < 0) index = i;
+    }
+    if (index < 0 && slots_used < POCL_SLOTS) index = slots_used++;
+    if (index >= 0) slots[index] = (struct slot){(entry)function, text, library, slots[index].lookups + 1};
+    pthread_mutex_unlock(&slots_lock);
+    return index < 0 ? function : (void *)pocl_stubs[index]; /* With no slot left, the kernel runs unguarded. */
+}
+
+static int close_library(void *library) {
+    pthread_mutex_lock(&slots_lock);
+    for (int i = 0; i < slots_used; i++)
+        if (slots[i].library == library && slots[i].lookups) slots[i].lookups--;
+    pthread_mutex_unlock(&slots_lock);
+    return dlclose(library);
+}
+
+/* Call it before PoCL has run any kernel. Returns null if PoCL is not loaded, or has no dlsym to redirect. */
+EXPORT struct watch *arenad_pocl_attach(void) {
+    struct link_map *image;
+    int patched = 0;
+    if (dlinfo(dlopen(NULL, RTLD_LAZY), RTLD_DI_LINKMAP, &image)) return NULL;
+    for (; image; image = image->l_next)
+        if (strstr(image->l_name, "libpocl")) {
+            patched += redirect_imports(image, &(struct redirect){"dlsym", look_up}, 1);
+            redirect_imports(image, &(struct redirect){"dlclose", close_library}, 1);
+        }
+    return patched ? &watch : NULL;
+}
+
+EXPORT void arenad_pocl_stop(void) {
+    decide(&watch, STOPPED);
+    halt(&watch);
+}
+
+/* After a launch has ended. Copies its report out, and makes ready for the next. */
+EXPORT void arenad_pocl_finish(struct report *report) {
+    memcpy(report, &watch.report, sizeof *report);
+    if (watch.report.verdict != FINE) allow_text(&watch);
+    memset(&watch.report, 0, sizeof watch.report);
+    watch.text = NULL;
+}

@@ -1,0 +1,122 @@
+/* Threads that a library starts, by itself or through OpenMP, run under its guard too. */
+#include "library.h"
+#include <dlfcn.h>
+#include <errno.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+static THREAD_LOCAL struct thread *own;
+
+static void call_thread_function(struct thread *thread) { thread->result = thread->function(thread->argument); }
+
+static void *run_thread(void *argument) {
+    struct thread *thread = own = argument;
+    thread->tid = syscall(SYS_gettid);
+    guard_run(&thread->library->watch, (entry)(void *)call_thread_function, (word)thread, 0, 0, 0, 0, false);
+    void *result = thread->result;
+    thread->tid = 0;
+    thread->alive = false; /* From here on the library may be gone. */
+    return result;
+}
+
+static int create(pthread_t *id, const pthread_attr_t *attributes, void *(*function)(void *), void *argument) {
+    struct library *library = current_library();
+    if (!library) return EAGAIN;
+    int detached = PTHREAD_CREATE_JOINABLE, error = EAGAIN;
+    if (attributes) pthread_attr_getdetachstate(attributes, &detached);
+    pthread_t made = 0;
+
+    pthread_mutex_lock(&library->threads_lock);
+    struct thread *thread = library->threads;
+    while (thread < library->threads + library->thread_count && (thread->alive || thread->joinable)) thread++;
+    if (thread < library->threads + MAX_THREADS) {
+        *thread = (struct thread){.alive = true, .library = library, .function = function, .argument = argument};
+        if (thread == library->threads + library->thread_count) library->thread_count++;
+        if ((error = pthread_create(&made, attributes, run_thread, thread))) {
+            thread->alive = false;
+        } else {
+            thread->id = made;
+            thread->joinable = detached == PTHREAD_CREATE_JOINABLE;
+        }
+    }
+    pthread_mutex_unlock(&library->threads_lock);
+    *id = made;
+    return error;
+}
+
+/* The library has taken on joining this thread. */
+static void disown(pthread_t id) {
+    struct library *library = current_library();
+    if (!library) return;
+    pthread_mutex_lock(&library->threads_lock);
+    for (struct thread *thread = library->threads; thread < library->threads + library->thread_count; thread++)
+        if (thread->joinable && pthread_equal(thread->id, id)) thread->joinable = false;
+    pthread_mutex_unlock(&library->threads_lock);
+}
+
+static int join(pthread_t id, void **result) {
+    disown(id);
+    return pthread_join(id, result);
+}
+
+static int detach(pthread_t id) {
+    disown(id);
+    return pthread_detach(id);
+}
+
+static void leave(void *result) {
+    if (!own || !guard_frame || guard_frame->outer) misbehaved("called pthread_exit() on a thread that it did not start");
+    own->result = result;
+    guard_leave();
+}
+
+/* Each member of the team can return early, because the only barrier in such a region is the one at its end. */
+struct team {
+    struct library *library;
+    void (*function)(void *);
+    void *data;
+    fenv_t float_mode;
+    bool pooled;
+};
+
+static void run_team_member(void *argument) {
+    const struct team *team = argument;
+    fesetenv(&team->float_mode);
+    guard_run(&team->library->watch, (entry)(void *)team->function, (word)team->data, 0, 0, 0, 0, team->pooled);
+}
+
+static void start_team(void (*function)(void *), void *data, unsigned size, unsigned flags) {
+    struct library *library = current_library();
+    struct team team = {library, function, data, .pooled = !own && &library->watch == running_library};
+    fegetenv(&team.float_mode);
+    library->start_team(run_team_member, &team, size, flags);
+}
+
+void redirect_threads(struct library *library, bool simple_openmp) {
+    static const struct redirect threads[] = {
+        {"pthread_create", create}, {"pthread_join", join}, {"pthread_detach", detach}, {"pthread_exit", leave},
+    };
+    redirect_imports(library->image, threads, COUNT(threads));
+    if (simple_openmp && library->watch.armed && (library->start_team = dlsym(library->handle, "GOMP_parallel")))
+        redirect_imports(library->image, &(struct redirect){"GOMP_parallel", start_team}, 1);
+}
+
+static void wake(pid_t tid) {
+    if (tid) syscall(SYS_tgkill, getpid(), tid, WAKE_SIGNAL);
+}
+
+void wake_threads(struct library *library) {
+    wake(library->caller);
+    for (int i = 0; i < library->thread_count; i++) wake(library->threads[i].tid);
+}
+
+EXPORT int arenad_live_threads(struct library *library) {
+    int count = 0;
+    for (int i = 0; i < library->thread_count; i++) count += library->threads[i].alive;
+    return count;
+}
+
+void join_threads(struct library *library) {
+    for (int i = 0; i < library->thread_count; i++)
+        if (library->threads[i].joinable) pthread_join(library->threads[i].id, NULL);
+}

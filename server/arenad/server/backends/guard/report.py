@@ -1,0 +1,79 @@
+"""What the guard says about a run, and how that is put to the user."""
+
+import ctypes
+import signal
+from collections.abc import Sequence
+from enum import IntEnum
+
+from arenad.server.backends.hostmemory import HostBuffer
+from arenad.server.core.errors import KernelFault, SessionEnded
+
+_NULL_PAGE = 64 << 10
+_SI_KERNEL = 0x80
+
+
+class Verdict(IntEnum):
+    FINE = 0
+    STOPPED = 1
+    SIGNALLED = 2
+    STACK_OVERFLOW = 3
+    STACK_SMASHED = 4
+    MISBEHAVED = 5
+
+
+class Report(ctypes.Structure):
+    """`struct report` in guard.h."""
+
+    _fields_ = (
+        ("verdict", ctypes.c_int),
+        ("signal", ctypes.c_int),
+        ("signal_code", ctypes.c_int),
+        ("stray", ctypes.c_int),
+        ("address", ctypes.c_size_t),
+        ("message", ctypes.c_char * 256),
+    )
+
+
+# The buffers of a launch, each with its place among the arguments.
+Buffers = Sequence[tuple[int, HostBuffer]]
+
+
+def judge(report: Report, buffers: Buffers) -> None:
+    """Raises unless the run ended by itself and stayed inside its buffers."""
+    if report.verdict == Verdict.STOPPED:
+        raise SessionEnded
+    if report.verdict != Verdict.FINE:
+        raise KernelFault(f"{describe(report, buffers)}.")
+    for index, buffer in buffers:
+        if (offset := buffer.find_overrun()) is not None:
+            raise KernelFault(f"wrote {_out_of_bounds(index, buffer, offset)}.")
+
+
+def describe(report: Report, buffers: Buffers) -> str:
+    match report.verdict:
+        case Verdict.STOPPED:
+            return "was stopped"
+        case Verdict.MISBEHAVED:
+            return str(report.message.decode(errors="replace"))
+        case Verdict.STACK_OVERFLOW:
+            return "overflowed its stack (SIGSEGV), by too deep a recursion or too large a local array"
+        case Verdict.STACK_SMASHED:
+            return "overran an array on its stack (SIGSEGV)"
+    name = signal.Signals(report.signal).name
+    if report.signal == signal.SIGFPE:
+        return f"made an integer division by zero, or another arithmetic error ({name})"
+    if report.signal in (signal.SIGILL, signal.SIGTRAP):
+        return f"ran into a trap, or an instruction that this processor does not have ({name})"
+    if report.signal_code == _SI_KERNEL:
+        return f"used a wild or misaligned pointer ({name})"
+    if report.address < _NULL_PAGE:
+        return f"used a null pointer ({name} at address {report.address:#x})"
+    for index, buffer in buffers:
+        if buffer.is_fenced_by(report.address):
+            return f"accessed memory {_out_of_bounds(index, buffer, report.address - buffer.address)} ({name})"
+    return f"used a wild pointer ({name} at address {report.address:#x})"
+
+
+def _out_of_bounds(index: int, buffer: HostBuffer, offset: int) -> str:
+    side = "before the start" if offset < 0 else "past the end"
+    return f"out of bounds, {side} of argument {index}: at byte offset {offset} of a buffer of {buffer.size} bytes"

@@ -1,0 +1,95 @@
+"""Buffers in the daemon's own memory, laid out so that an overrun is caught and hurts nobody:
+
+    fence | canaries, data, canaries | fence
+
+The fences are address space that nothing may touch. The canaries fill what the data leaves of its pages.
+"""
+
+import ctypes
+import threading
+from collections.abc import Callable
+
+from arenad.server.core.errors import QuotaExceeded
+from arenad.server.core.units import format_bytes
+from arenad.server.system import PAGE, Pages
+
+_ALIGNMENT = 128
+_CANARY = b"\xa5"
+# The widest holds any 32-bit index into 4-byte elements. Narrower ones serve when address space is short.
+_FENCES = (16 << 30, 64 << 20, 1 << 20, PAGE)
+_MOST_WIDE_FENCES = 512
+_ANY_BYTES = ctypes.c_char * (1 << 46)
+
+
+class HostBuffer:
+    def __init__(self, start: int, span: int, fence: int, size: int, unmap: Callable[[], None]) -> None:
+        self.size = size
+        self.address = start + (span - size) // _ALIGNMENT * _ALIGNMENT
+        self._reserved = range(start - fence, start + span + fence)
+        self._unmap = unmap
+        end = self.address + size
+        self._slack = [(at, count) for at, count in ((end, start + span - end), (start, self.address - start)) if count]
+        for at, count in self._slack:
+            ctypes.memset(at, _CANARY[0], count)
+
+    def write(self, offset: int, data: bytes) -> None:
+        ctypes.memmove(self.address + offset, data, len(data))
+
+    def read(self, offset: int, size: int) -> bytes:
+        return ctypes.string_at(self.address + offset, size)
+
+    def fill(self, pattern: bytes) -> None:
+        done = min(len(pattern), self.size)
+        ctypes.memmove(self.address, pattern, done)
+        while done < self.size:
+            step = min(done, self.size - done)
+            ctypes.memmove(self.address + done, self.address, step)
+            done += step
+
+    def view(self) -> memoryview:
+        """For a driver to share. It is never empty, since drivers refuse that, and dangles after `close`."""
+        return memoryview(_ANY_BYTES.from_address(self.address))[: self.size or 1]
+
+    def is_fenced_by(self, address: int) -> bool:
+        return address in self._reserved
+
+    def find_overrun(self) -> int | None:
+        """The offset of the first canary that was overwritten, past the end or else before the start."""
+        for at, count in self._slack:
+            if (found := ctypes.string_at(at, count)) != _CANARY * count:
+                return at + count - len(found.lstrip(_CANARY)) - self.address
+        return None
+
+    def close(self) -> None:
+        self._unmap()
+
+
+class HostMemory:
+    def __init__(self) -> None:
+        self._pages = Pages()
+        # Wide fences for every buffer would use up the address space, and a limit on it is for real memory.
+        self._wide = threading.Semaphore(0 if self._pages.is_address_space_limited() else _MOST_WIDE_FENCES)
+        self._narrow = _FENCES[-1:] if self._pages.is_address_space_limited() else _FENCES[1:]
+
+    def allocate(self, size: int) -> HostBuffer:
+        span = max(PAGE, -(-size // PAGE) * PAGE)
+        if self._wide.acquire(blocking=False):
+            try:
+                return self._map(size, span, _FENCES[0], self._wide.release)
+            except OSError:
+                self._wide.release()
+        for fence in self._narrow:
+            try:
+                return self._map(size, span, fence, lambda: None)
+            except OSError as error:
+                reason = error.strerror
+        raise QuotaExceeded(f"the machine has no room for a {format_bytes(size)} buffer ({reason}). Free a buffer.")
+
+    def _map(self, size: int, span: int, fence: int, on_unmap: Callable[[], None]) -> HostBuffer:
+        start = self._pages.map(span, fence)
+
+        def unmap() -> None:
+            on_unmap()
+            self._pages.unmap(start, span, fence)
+
+        return HostBuffer(start, span, fence, size, unmap)

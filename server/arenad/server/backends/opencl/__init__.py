@@ -1,0 +1,1 @@
+"""The opencl back end, on pyopencl."""

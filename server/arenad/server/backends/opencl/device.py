@@ -1,0 +1,120 @@
+"""OpenCL devices, on any installed driver."""
+
+import threading
+from typing import cast
+
+import psutil
+import pyopencl as cl
+
+from arenad.server import system
+from arenad.server.backends.guard.pocl import PoclGuard
+from arenad.server.backends.opencl import pocl
+from arenad.server.backends.opencl.buffers import DeviceBuffer, SharedBuffer
+from arenad.server.backends.opencl.driver import Driver, error_text, poisoning, refusing
+from arenad.server.backends.opencl.identity import describe_device
+from arenad.server.backends.opencl.jobs import CompileProgram, InspectProgram, Program, Target
+from arenad.server.backends.opencl.module import OpenCLModule
+from arenad.server.backends.workshop import Workshop
+from arenad.server.core.arena import Arena, Kind
+from arenad.server.core.device import HOST, Buffer, Build, Device, Module, Patience, Queue
+from arenad.server.core.errors import ServerUnavailable, Unavailable
+from arenad.server.core.kernels import Source
+
+_INSTALL = "Install one: on Debian or Ubuntu, `apt-get install pocl-opencl-icd` runs OpenCL on the CPU."
+_BOUNDED_SPIN = """
+kernel void spin(volatile global int *flag) {
+    *flag = 1;
+    for (int i = 0; i < 2000000000; i++) *flag = 1;
+    *flag = 2;
+}
+"""
+
+
+def discover(workshop: Workshop) -> list[Device]:
+    try:
+        platforms = cl.get_platforms()
+    except cl.Error as error:
+        raise Unavailable(f"no OpenCL driver is installed ({error_text(error)}). {_INSTALL}") from None
+    programs, pocl_files = threading.Lock(), pocl.ProgramFiles()
+    devices: list[Device] = []
+    for platform_index, platform in enumerate(platforms):
+        try:
+            offered = platform.get_devices()
+        except cl.Error:
+            continue  # a driver whose hardware is absent
+        for index, device in enumerate(offered):
+            target = Target(platform_index, index, f"{device.name} {device.driver_version} {platform.version}")
+            driver = Driver(workshop, device, target, programs, pocl_files if pocl.is_pocl_cpu(device) else None)
+            devices.append(OpenCLDevice(f"opencl:{len(devices)}", driver))
+    if not devices:
+        raise Unavailable(f"no OpenCL driver has a device. {_INSTALL}")
+    return devices
+
+
+class OpenCLDevice:
+    def __init__(self, device_id: str, driver: Driver) -> None:
+        self._driver = driver
+        self.info = describe_device(device_id, driver.device)
+        self.guard_note = "not enabled"
+
+    def enable_guard(self) -> None:
+        if not self._driver.pocl_files:
+            raise Unavailable("OpenCL cannot cancel a kernel, and the guard fits only PoCL's CPU devices.")
+        self._driver.guard = PoclGuard(self._driver.workshop.guard)
+        self.guard_note = ""
+
+    def disable_guard(self, why: str) -> None:
+        self._driver.guard = None
+        self.guard_note = why
+
+    def bounded_spin(self) -> Source:
+        return Source(_BOUNDED_SPIN)
+
+    def compile(self, source: Source, patience: Patience) -> Build:
+        workshop = self._driver.workshop
+        return workshop.compilers.run(CompileProgram(self._driver.target, source, workshop.binary_limit), patience)
+
+    def inspect(self, binary: bytes, patience: Patience) -> Build:
+        return self._driver.workshop.compilers.run(InspectProgram(self._driver.target, binary), patience)
+
+    def open_queue(self) -> Queue:
+        with refusing("a queue", ServerUnavailable):
+            return _OpenCLQueue(self._driver)
+
+    def free_memory(self) -> int | None:
+        if self.info.memory_pool == HOST:
+            return psutil.virtual_memory().available
+        if "cl_amd_device_attribute_query" in self._driver.device.extensions:
+            return cast(list[int], self._driver.device.global_free_memory_amd)[0] << 10  # in KiB
+        return None  # OpenCL itself has no such figure.
+
+    def trim(self) -> None:
+        if self._driver.guard:
+            self._driver.guard.shrink()
+
+    def renew(self) -> None:
+        self._driver.renew()
+        system.trim_heap()
+
+
+class _OpenCLQueue:
+    def __init__(self, driver: Driver) -> None:
+        self._driver = driver
+        self._queue = cl.CommandQueue(driver.context(), properties=cl.command_queue_properties.PROFILING_ENABLE)
+
+    def allocate(self, size: int) -> Buffer:
+        if self._driver.pocl_files:
+            return SharedBuffer(self._queue.context, self._driver.workshop.host_memory.allocate(size))
+        return DeviceBuffer(self._queue, size)
+
+    def load(self, build: Build, arena: Arena) -> Module:
+        assert isinstance(build, Program)
+        if files := self._driver.pocl_files:
+            with arena.reserve(Kind.FILE) as slot:
+                slot.fill(files.hold(build.pocl_folders))
+        return OpenCLModule(self._driver, self._queue, build)
+
+    def close(self) -> None:
+        with poisoning("the device failed while its queue was drained"):
+            self._queue.finish()
+        del self._queue  # pyopencl releases a queue with its last reference; modules and buffers drop theirs next.

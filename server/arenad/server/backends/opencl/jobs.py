@@ -1,0 +1,172 @@
+"""What compile workers do for the opencl back end."""
+
+import functools
+import re
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import cast
+
+import pyopencl as cl
+
+from arenad.server.backends.compiling.job import (
+    INCLUDE_FOLDER,
+    compile_failed,
+    compiler_lost,
+    lay_out,
+    loader_lost,
+    shorten_log,
+)
+from arenad.server.backends.opencl import pocl
+from arenad.server.backends.opencl.signatures import read_signature
+from arenad.server.core.checks import check_size
+from arenad.server.core.errors import InvalidArgument, Refusal
+from arenad.server.core.kernels import NumberKind, NumberType, Passing, Signature, Source
+
+# By the value of clang's __builtin_classify_type.
+_TYPE_CLASSES = {1: NumberKind.SIGNED, 8: NumberKind.FLOAT}
+
+
+@dataclass(frozen=True)
+class Target:
+    platform: int
+    device: int
+    identity: str  # part of the key: the device's name and its driver's version
+
+
+@dataclass(frozen=True)
+class Program:
+    binary: bytes
+    log: str
+    kernels: Mapping[str, Signature | None]
+    prints: bool
+    pocl_folders: tuple[str, ...]
+
+    @property
+    def static_bytes(self) -> int:
+        return len(self.binary)
+
+
+@dataclass(frozen=True)
+class CompileProgram:
+    target: Target
+    source: Source
+    size_limit: int | None
+
+    def run(self) -> Program:
+        device = _begin(self.target)
+        text = lay_out(self.source, "kernel.cl")
+        program = self._build(text, device)
+        log = _build_log(program, device)
+        kernels = _signatures(program, {})
+        binary = program.binaries[0]
+        check_size("the compiled program", len(binary), self.size_limit, "limits.binary_size")
+        folders: tuple[str, ...] = ()
+        if pocl.is_pocl_cpu(device):
+            folders = pocl.program_folders()
+            if unknown := _unknown_types(kernels):
+                kernels = _signatures(program, self._measure_types(text, unknown, device))
+        texts = (text, *self.source.headers.values(), *self.source.options)
+        return Program(binary, log, kernels, any("printf" in text for text in texts), folders)
+
+    def failed(self, how: str) -> Refusal:
+        return compiler_lost(how)
+
+    def _build(self, text: str, device: cl.Device) -> cl.Program:
+        program = cl.Program(_context(self.target), text)
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                program.build(["-cl-kernel-arg-info", "-I", INCLUDE_FOLDER, *self.source.options])
+        except cl.Error as error:
+            raise compile_failed(_build_log(program, device) or shorten_log(str(error))) from None
+        return program
+
+    def _measure_types(self, text: str, names: list[str], device: cl.Device) -> dict[str, NumberType]:
+        """PoCL takes a value of any size for a typedef or a struct. The compiler tells us, as a block shape."""
+        probes = "".join(
+            f"__attribute__((reqd_work_group_size(sizeof({name}), __builtin_classify_type(*({name} *)0) + 2, 1)))\n"
+            f"kernel void arenad_probe_{index}(void) {{}}\n"
+            for index, name in enumerate(names)
+        )
+        try:
+            built = {kernel.function_name: kernel for kernel in self._build(text + probes, device).all_kernels()}
+        except Refusal:
+            return {}
+        measured = {}
+        for index, name in enumerate(names):
+            shape = cl.kernel_work_group_info.COMPILE_WORK_GROUP_SIZE
+            size, type_class, _ = cast(list[int], built[f"arenad_probe_{index}"].get_work_group_info(shape, device))
+            measured[name] = NumberType(_TYPE_CLASSES.get(type_class - 2, NumberKind.OPAQUE), size)
+        return measured
+
+
+@dataclass(frozen=True)
+class InspectProgram:
+    target: Target
+    binary: bytes
+
+    def run(self) -> Program:
+        device = _begin(self.target)
+        try:
+            program = cl.Program(_context(self.target), [device], [self.binary]).build()
+            kernels = _signatures(program, {})
+        except cl.Error as error:
+            raise InvalidArgument(
+                f"the binary does not load on this device: {str(error).splitlines()[0]}. "
+                "Build it with the same driver, for the same device."
+            ) from None
+        return Program(self.binary, "", kernels, True, pocl.program_folders() if pocl.is_pocl_cpu(device) else ())
+
+    def failed(self, how: str) -> Refusal:
+        return loader_lost(how)
+
+
+@dataclass(frozen=True)
+class Specialized:
+    files: Mapping[str, bytes]
+
+
+@dataclass(frozen=True)
+class SpecializeProgram:
+    """PoCL only."""
+
+    target: Target
+    binary: bytes
+    shape: str
+
+    def run(self) -> Specialized:
+        device = _begin(self.target, self.shape)
+        _ = cl.Program(_context(self.target), [device], [self.binary]).build().binaries
+        return Specialized(pocl.specialized_files(self.shape))
+
+    def failed(self, how: str) -> Refusal:
+        return compiler_lost(f"{how}, while building the kernel for this block shape")
+
+
+@functools.cache
+def _context(target: Target) -> cl.Context:
+    """Kept for the worker's life: a build takes several times as long without a live context."""
+    return cl.Context([cl.get_platforms()[target.platform].get_devices()[target.device]])
+
+
+def _begin(target: Target, shape: str = "") -> cl.Device:
+    device = _context(target).devices[0]
+    if pocl.is_pocl_cpu(device):
+        pocl.empty_cache()
+        pocl.specialize_for(shape)
+    return device
+
+
+def _build_log(program: cl.Program, device: cl.Device) -> str:
+    log = program.get_build_info(device, cl.program_build_info.LOG)  # type: ignore[no-untyped-call]
+    return shorten_log(re.sub(r" <Spelling=[^>]*>", "", log))  # That names a temporary file.
+
+
+def _signatures(program: cl.Program, own_types: Mapping[str, NumberType]) -> dict[str, Signature | None]:
+    kernels = program.all_kernels() if program.num_kernels else []
+    return {kernel.function_name: read_signature(kernel, own_types) for kernel in kernels}
+
+
+def _unknown_types(kernels: Mapping[str, Signature | None]) -> list[str]:
+    parameters = (parameter for signature in kernels.values() if signature for parameter in signature.parameters)
+    return sorted({p.declared for p in parameters if p.passing is Passing.SCALAR and p.type is None})

@@ -1,0 +1,173 @@
+"""A loaded OpenCL program, and launches of its kernels."""
+
+import contextlib
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import pyopencl as cl
+
+from arenad.server.backends.guard.report import Report, judge
+from arenad.server.backends.opencl import pocl
+from arenad.server.backends.opencl.buffers import DeviceBuffer, SharedBuffer
+from arenad.server.backends.opencl.driver import Driver, poisoning, refusing
+from arenad.server.backends.opencl.jobs import Program, SpecializeProgram
+from arenad.server.core.device import Outcome, Patience, Run, Value
+from arenad.server.core.errors import InvalidArgument, LaunchError
+from arenad.server.core.kernels import Launch, LocalMemory, Scalar
+from arenad.server.core.units import format_bytes, plural
+
+_MOST_BLOCKS = (1 << 31) - 1
+
+
+@dataclass(frozen=True)
+class _Needs:
+    """What a kernel asks of every launch."""
+
+    arguments: int
+    most_threads: int
+    local_bytes: int
+    block: tuple[int, ...]  # zeros if any will do
+
+
+class OpenCLModule:
+    def __init__(self, driver: Driver, queue: cl.CommandQueue, program: Program) -> None:
+        self._driver = driver
+        self._queue: cl.CommandQueue | None = queue
+        self._program = program
+        self._shapes: set[str] = set()
+        # The only references to the driver's program, which is released when they go.
+        self._kernels: dict[str, cl.Kernel] = {}
+        self._needs: dict[str, _Needs] = {}
+        if program.kernels:
+            with driver.programs, refusing("the program", InvalidArgument):
+                self._load(queue.context)
+
+    @property
+    def memory_bytes(self) -> int:
+        return self._program.static_bytes
+
+    def initializer(self) -> Run | None:
+        return None
+
+    def prepare(self, launch: Launch, values: Sequence[Value], patience: Patience) -> Run:
+        grid, block = _geometry(launch)
+        self._check(launch, block, values)
+        driver = self._driver
+        if driver.pocl_files and (shape := pocl.shape_name(grid, block)) not in self._shapes:
+            job = SpecializeProgram(driver.target, self._program.binary, shape)
+            driver.pocl_files.add(driver.workshop.compilers.run(job, patience).files)
+            self._shapes.add(shape)
+        threads = tuple(groups * size for groups, size in zip(grid, block, strict=True))
+        return _OpenCLRun(self, driver, launch.kernel, values, threads, block)
+
+    def run(self, launch: "_OpenCLRun", on_output: Callable[[bytes], None]) -> float:
+        assert self._queue
+        for index, value in enumerate(launch.values):
+            with refusing(f"argument {index} of {launch.kernel}", InvalidArgument):
+                self._kernels[launch.kernel].set_arg(index, _as_argument(value))  # type: ignore[arg-type]
+        with self._driver.workshop.output.capture(on_output) if self._program.prints else contextlib.nullcontext():
+            with refusing("the launch"):
+                event = cl.enqueue_nd_range_kernel(
+                    self._queue, self._kernels[launch.kernel], launch.threads, launch.block
+                )
+            with poisoning("failed on the device, whose context cannot be trusted now"):
+                self._queue.finish()
+                event.wait()
+                return (event.profile.end - event.profile.start) * 1e-9
+
+    def close(self) -> None:
+        with self._driver.programs:
+            self._kernels.clear()
+            self._queue = None
+
+    def _load(self, context: cl.Context) -> None:
+        device, asked = self._driver.device, cl.kernel_work_group_info
+        for kernel in cl.Program(context, [device], [self._program.binary]).build().all_kernels():
+            self._kernels[kernel.function_name] = kernel
+            self._needs[kernel.function_name] = _Needs(
+                kernel.num_args,
+                kernel.get_work_group_info(asked.WORK_GROUP_SIZE, device),
+                kernel.get_work_group_info(asked.LOCAL_MEM_SIZE, device),
+                tuple(kernel.get_work_group_info(asked.COMPILE_WORK_GROUP_SIZE, device)),
+            )
+
+    def _check(self, launch: Launch, block: tuple[int, ...], values: Sequence[Value]) -> None:
+        """Some drivers abort on what is checked here, rather than refuse it."""
+        name, needs, device = launch.kernel, self._needs[launch.kernel], self._driver.device
+        if launch.returns:
+            raise InvalidArgument("an OpenCL kernel returns nothing. Leave out `returns`, and write to a buffer.")
+        if launch.shared_bytes:
+            raise InvalidArgument("OpenCL has no shared_bytes. Pass LocalMemory(nbytes) as an argument.")
+        if len(values) != needs.arguments:
+            raise InvalidArgument(f"{name} takes {plural(needs.arguments, 'argument')}, but got {len(values)}.")
+        widest = tuple(device.max_work_item_sizes)
+        if math.prod(block) > needs.most_threads or any(size > most for size, most in zip(block, widest, strict=False)):
+            raise LaunchError(
+                f"a block of {block} is too large: {name} allows {needs.most_threads} threads in a block here, and "
+                f"at most {widest} along each axis. Use a smaller block."
+            )
+        if any(needs.block) and (*block, 1, 1)[:3] != needs.block:
+            raise LaunchError(f"{name} requires a block of {needs.block}, not {block}.")
+        local = [value.size for value in values if isinstance(value, LocalMemory)]
+        if not all(local):
+            raise InvalidArgument("LocalMemory needs at least 1 byte.")
+        if (total := needs.local_bytes + sum(local)) > device.local_mem_size:
+            raise LaunchError(
+                f"{name} would use {format_bytes(total)} of local memory; the device has "
+                f"{format_bytes(device.local_mem_size)}. Use a smaller tile."
+            )
+
+
+class _OpenCLRun:
+    def __init__(
+        self,
+        module: OpenCLModule,
+        driver: Driver,
+        kernel: str,
+        values: Sequence[Value],
+        threads: tuple[int, ...],
+        block: tuple[int, ...],
+    ) -> None:
+        self._module = module
+        self._guard = driver.guard
+        self.kernel = kernel
+        self.values = values
+        self.threads = threads
+        self.block = block
+        self._fenced = [(index, value.host) for index, value in enumerate(values) if isinstance(value, SharedBuffer)]
+
+    def execute(self, heap_room: int, on_output: Callable[[bytes], None]) -> Outcome:
+        report = Report()
+        with self._guard.watching(self, report) if self._guard else contextlib.nullcontext():
+            seconds = self._module.run(self, on_output)
+        judge(report, self._fenced)
+        return Outcome(seconds)
+
+    def stop(self) -> None:
+        if self._guard:
+            self._guard.stop(self)
+
+
+def _geometry(launch: Launch) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    if not (1 <= len(launch.grid) <= 3 and 1 <= len(launch.block) <= 3):
+        raise InvalidArgument(
+            "an OpenCL launch needs `grid`, the number of blocks, and `block`, the threads in each: "
+            "one to three numbers each, such as grid=(n // 64,), block=(64,)."
+        )
+    axes = max(len(launch.grid), len(launch.block))
+    grid, block = (*launch.grid, 1, 1)[:axes], (*launch.block, 1, 1)[:axes]
+    if 0 in grid or 0 in block:
+        raise InvalidArgument(f"grid {grid} with block {block} is empty. Every number must be 1 or more.")
+    if math.prod(grid) > _MOST_BLOCKS:
+        raise LaunchError(f"a grid of {grid} has more than {_MOST_BLOCKS} blocks. Use fewer, larger blocks.")
+    return grid, block
+
+
+def _as_argument(value: Value) -> cl.Buffer | cl.LocalMemory | bytes:
+    if isinstance(value, Scalar):
+        return value.data
+    if isinstance(value, LocalMemory):
+        return cl.LocalMemory(value.size)
+    assert isinstance(value, SharedBuffer | DeviceBuffer)
+    return value.memory

@@ -1,0 +1,109 @@
+"""What is particular to PoCL's CPU devices.
+
+PoCL compiles a kernel once more for each block shape, at its first launch, unless it finds that code in its cache
+folder. So a worker makes those files, and the daemon puts them there: the daemon never compiles, and a launch's timeout
+covers only running.
+"""
+
+import ctypes
+import os
+import shutil
+import threading
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import psutil
+import pyopencl as cl
+
+_SMALL_GRID = 65535
+_SPECIALIZE = b"POCL_BINARY_SPECIALIZE_WG"
+_SPECIALIZE_BYTES = 96
+
+
+def is_pocl_cpu(device: cl.Device) -> bool:
+    return device.platform.name == "Portable Computing Language" and bool(device.type & cl.device_type.CPU)
+
+
+def shape_name(grid: Sequence[int], block: Sequence[int]) -> str:
+    """PoCL's name for the code that it would use for this launch."""
+    small = max(groups * size for groups, size in zip(grid, block, strict=True)) < _SMALL_GRID
+    return "-".join([*map(str, (*block, 1, 1)[:3]), "goffs0", *(["smallgrid"] if small else [])])
+
+
+def cache_folder() -> Path:
+    return Path(os.environ["POCL_CACHE_DIR"])
+
+
+def empty_cache() -> None:
+    """In a worker."""
+    for path in cache_folder().iterdir():
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+
+def specialize_for(shape: str) -> None:
+    """In a worker: asking for a program's binary now compiles it for this shape too. Empty means for none."""
+    # Before version 4, PoCL copies a setting when it first reads it, so that copy is overwritten as well. The setting
+    # is a list, and commas pad it to one length.
+    value = shape.encode().ljust(_SPECIALIZE_BYTES, b",")
+    os.environb[_SPECIALIZE] = value
+    mapped = (Path(mapping.path) for mapping in psutil.Process().memory_maps())
+    if library := next((path for path in mapped if path.name.startswith("libpocl.so")), None):
+        read = getattr(ctypes.CDLL(str(library)), "pocl_get_string_option", None)
+        if read is not None:
+            read.restype = ctypes.c_void_p
+            if (copy := read(_SPECIALIZE, None)) and len(ctypes.string_at(copy)) == len(value):
+                ctypes.memmove(copy, value, len(value))
+
+
+def program_folders() -> tuple[str, ...]:
+    """In a worker: where PoCL has put the programs that were built since the cache was emptied."""
+    root = cache_folder()
+    return tuple(str(path.relative_to(root)) for path in root.glob("*/*") if path.is_dir())
+
+
+def specialized_files(shape: str) -> dict[str, bytes]:
+    """In a worker."""
+    root = cache_folder()
+    return {str(path.relative_to(root)): path.read_bytes() for path in root.glob(f"*/*/*/{shape}/*.so")}
+
+
+class ProgramFiles:
+    """The daemon's cache folder. Sessions that load the same program share its files, and the last deletes them."""
+
+    def __init__(self) -> None:
+        self._root = cache_folder()
+        self._lock = threading.Lock()  # guards _users and the files
+        self._users: Counter[str] = Counter()
+
+    def hold(self, folders: Sequence[str]) -> "HeldFiles":
+        with self._lock:
+            self._users.update(folders)
+        return HeldFiles(self, folders)
+
+    def add(self, files: Mapping[str, bytes]) -> None:
+        with self._lock:
+            for name, content in files.items():
+                path = self._root / name
+                if not path.exists():
+                    path.parent.mkdir(parents=True, exist_ok=True)
+                    partial = path.with_suffix(".partial")
+                    partial.write_bytes(content)
+                    partial.replace(path)
+
+    def let_go(self, folders: Sequence[str]) -> None:
+        with self._lock:
+            for folder in folders:
+                self._users[folder] -= 1
+                if not self._users[folder]:
+                    del self._users[folder]
+                    shutil.rmtree(self._root / folder, ignore_errors=True)
+
+
+class HeldFiles:
+    def __init__(self, files: ProgramFiles, folders: Sequence[str]) -> None:
+        self._files = files
+        self._folders = folders
+
+    def close(self) -> None:
+        self._files.let_go(self._folders)

@@ -1,0 +1,44 @@
+"""Kernels' signatures, from what the driver reports."""
+
+import re
+from collections.abc import Mapping
+
+import pyopencl as cl
+
+from arenad.server.core.kernels import NumberKind, NumberType, Parameter, Passing, Signature
+
+_INTEGER_BYTES = {"char": 1, "short": 2, "int": 4, "long": 8}
+_SCALARS = {
+    **{name: NumberType(NumberKind.SIGNED, size) for name, size in _INTEGER_BYTES.items()},
+    **{f"u{name}": NumberType(NumberKind.UNSIGNED, size) for name, size in _INTEGER_BYTES.items()},
+    **{name: NumberType(NumberKind.FLOAT, size) for name, size in {"half": 2, "float": 4, "double": 8}.items()},
+}
+_VECTOR = re.compile(r"([a-z]+)(2|3|4|8|16)")
+_OBJECT = re.compile(r"(image\w+|sampler|queue|pipe)(_t)?")
+
+
+def read_signature(kernel: cl.Kernel, own_types: Mapping[str, NumberType]) -> Signature | None:
+    """None if the driver does not say, as for most binaries."""
+    try:
+        return Signature(tuple(_parameter(kernel, index, own_types) for index in range(kernel.num_args)))
+    except cl.Error:
+        return None
+
+
+def _parameter(kernel: cl.Kernel, index: int, own_types: Mapping[str, NumberType]) -> Parameter:
+    name = str(kernel.get_arg_info(index, cl.kernel_arg_info.NAME))
+    declared = str(kernel.get_arg_info(index, cl.kernel_arg_info.TYPE_NAME))
+    space = kernel.get_arg_info(index, cl.kernel_arg_info.ADDRESS_QUALIFIER)
+    if _OBJECT.fullmatch(declared):
+        return Parameter(name, declared, Passing.UNSUPPORTED)
+    if space == cl.kernel_arg_address_qualifier.LOCAL:
+        return Parameter(name, f"local {declared}", Passing.LOCAL)
+    plain = declared.rstrip("* ")
+    number = _SCALARS.get(plain) or own_types.get(plain)
+    vector = _VECTOR.fullmatch(plain)
+    lane = _SCALARS.get(vector[1]) if vector else None
+    if space != cl.kernel_arg_address_qualifier.PRIVATE:
+        return Parameter(name, declared, Passing.BUFFER, lane or number)
+    if vector and lane:
+        number = NumberType(NumberKind.OPAQUE, lane.size * (4 if vector[2] == "3" else int(vector[2])))
+    return Parameter(name, declared, Passing.SCALAR, number)

@@ -1,0 +1,119 @@
+"""Opens the back ends, and decides which devices serve and which get a guard."""
+
+import contextlib
+import importlib
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from types import ModuleType
+
+from arenad.server.backends.selftest import probe, prove_guard
+from arenad.server.backends.workshop import Workshop
+from arenad.server.core.device import Device
+from arenad.server.core.errors import Unavailable
+from arenad.server.core.notes import InFlight, Note
+
+# Each module has `discover(workshop) -> list[Device]`. A back end whose packages are an extra names that extra.
+_BACKENDS = {
+    "opencl": ("arenad.server.backends.opencl.device", "opencl"),
+    "cpu": ("arenad.server.backends.cpu.device", ""),
+}
+NAMES = ("cuda", *_BACKENDS)
+
+
+@dataclass(frozen=True)
+class Selection:
+    backends: Sequence[str] | None  # None: whichever work
+    devices: Sequence[str] | None  # IDs or UUIDs; None: all
+    guard: bool
+    set_aside: Mapping[str, str] = field(default_factory=dict)  # why, by back end or device
+    proven_guards: Collection[str] = ()  # devices whose guard passed its self-test before a restart
+
+
+@dataclass
+class Inventory:
+    devices: list[Device] = field(default_factory=list)
+    unavailable: dict[str, str] = field(default_factory=dict)  # why, by back end or device
+
+
+def preload(backends: Sequence[str] | None) -> None:
+    """Does the slow imports, which touch no device."""
+    for name in backends or NAMES:
+        with contextlib.suppress(Unavailable):
+            _import(name)
+
+
+def open_devices(selection: Selection, workshop: Workshop, note: Note) -> Inventory:
+    """`note` says what is being opened, so that a driver that kills the process is set aside by the next."""
+    inventory = Inventory()
+    found: list[Device] = []
+    for name in selection.backends or NAMES:
+        with _attempt(name, inventory, note):
+            _refuse_if_set_aside(name, selection)
+            found += _import(name).discover(workshop)
+    for device in sorted(found, key=lambda device: device.info.id.partition(":")[0]):
+        info = device.info
+        if selection.devices is None or _names(device).intersection(map(str.lower, selection.devices)):
+            with _attempt(info.id, inventory, note):
+                _refuse_if_set_aside(info.id, selection)
+                probe(device)
+                _guard(device, selection)
+                inventory.devices.append(device)
+    return inventory
+
+
+def find_missing(selection: Selection, inventory: Inventory) -> list[str]:
+    """What the config asks for by name, and the machine does not have."""
+    problems = []
+    for name in selection.backends or ():
+        reasons = [why for key, why in inventory.unavailable.items() if key.partition(":")[0] == name]
+        if reasons and not any(device.info.id.startswith(f"{name}:") for device in inventory.devices):
+            problems.append(f"`backends` lists {name}, which does not work here: {reasons[0]}")
+    for name in selection.devices or ():
+        if not any(name.lower() in _names(device) for device in inventory.devices):
+            why = inventory.unavailable.get(name) or inventory.unavailable.get(name.partition(":")[0])
+            problems.append(f"`devices` lists {name}, which is not here: {why or 'see `arenad doctor` for what is.'}")
+    return problems
+
+
+def _import(name: str) -> ModuleType:
+    if name not in _BACKENDS:
+        raise Unavailable(f"this release has no {name} back end. NVIDIA GPUs work through their OpenCL driver.")
+    module, extra = _BACKENDS[name]
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        remedy = f" In arenad's folder, run: pip install '.[{extra}]'" if extra else ""
+        raise Unavailable(f"a package is missing or broken ({error}).{remedy}") from None
+
+
+@contextlib.contextmanager
+def _attempt(name: str, inventory: Inventory, note: Note) -> Iterator[None]:
+    note.write(InFlight(0, name, "its probe").encode())
+    try:
+        yield
+    except Exception as error:  # One broken driver must not take the other devices away.
+        inventory.unavailable[name] = str(error) if isinstance(error, Unavailable) else repr(error)
+    finally:
+        note.clear()
+
+
+def _refuse_if_set_aside(name: str, selection: Selection) -> None:
+    if name in selection.set_aside:
+        raise Unavailable(selection.set_aside[name])
+
+
+def _guard(device: Device, selection: Selection) -> None:
+    if not selection.guard:
+        device.disable_guard("the config says `guard: off`.")
+        return
+    try:
+        device.enable_guard()
+        if device.info.id not in selection.proven_guards:
+            prove_guard(device)
+    except Unavailable as error:
+        device.disable_guard(str(error))
+
+
+def _names(device: Device) -> set[str]:
+    uuid = device.info.uuid
+    return {device.info.id, uuid, f"gpu-{uuid}"} if uuid else {device.info.id}

@@ -1,0 +1,69 @@
+"""Bounded checks that a device, and its guard, work on this machine."""
+
+import contextlib
+import struct
+import threading
+import time
+from collections.abc import Iterator
+
+from arenad.server.core.arena import Arena, Kind
+from arenad.server.core.device import Device, Patience, Queue
+from arenad.server.core.errors import KernelFault, Poisoned, Refusal, SessionEnded, Unavailable
+from arenad.server.core.kernels import Launch
+
+_PATIENCE = Patience(120, lambda _interrupt: contextlib.nullcontext())
+_STARTED = struct.pack("<i", 1)
+
+
+def probe(device: Device) -> None:
+    """Raises `Unavailable` unless the device keeps what is written to it."""
+    with _queue_on(device) as (arena, queue):
+        with arena.reserve(Kind.BUFFER) as slot:
+            buffer = slot.fill(queue.allocate(8))
+        buffer.write(4, b"test")
+        if buffer.read(0, 8) != b"\0\0\0\0test":
+            raise Unavailable("a buffer did not read back as it was written.")
+
+
+def prove_guard(device: Device) -> None:
+    """Raises `Unavailable` unless the guard cuts short a kernel that would otherwise end by itself."""
+    with _queue_on(device) as (arena, queue):
+        with arena.reserve(Kind.BUFFER) as slot:
+            flag = slot.fill(queue.allocate(4))
+        build = device.compile(device.bounded_spin(), _PATIENCE)
+        with arena.reserve(Kind.MODULE) as slot:
+            module = slot.fill(queue.load(build, arena))
+        run = module.prepare(Launch(0, "spin", grid=(1,), block=(1,)), [flag], _PATIENCE)
+        over = threading.Event()
+
+        def stop_once_started() -> None:
+            while not over.is_set():
+                if flag.read(0, 4) == _STARTED:
+                    run.stop()
+                time.sleep(0.001)
+
+        stopper = threading.Thread(target=stop_once_started, name="self-test")
+        stopper.start()
+        try:
+            with contextlib.suppress(SessionEnded):
+                run.execute(0, lambda _printed: None)
+        finally:
+            over.set()
+            stopper.join()
+        if flag.read(0, 4) != _STARTED:
+            raise Unavailable("its self-test failed: the kernel was not stopped.")
+
+
+@contextlib.contextmanager
+def _queue_on(device: Device) -> Iterator[tuple[Arena, Queue]]:
+    failures: list[Exception] = []
+    arena = Arena((), {}, lambda _kind, error: failures.append(error))
+    try:
+        with contextlib.closing(arena):
+            with arena.reserve(Kind.QUEUE) as slot:
+                queue = slot.fill(device.open_queue())
+            yield arena, queue
+    except (Refusal, KernelFault, Poisoned, OSError) as error:
+        failures.append(error)
+    if failures:
+        raise Unavailable(f"its self-test failed: {failures[0]}")

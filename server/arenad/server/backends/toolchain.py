@@ -1,0 +1,59 @@
+"""Finds and runs the C and C++ compilers."""
+
+import importlib.util
+import os
+import shutil
+import subprocess
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from arenad.server.backends.compiling.job import MAX_LOG_BYTES, shorten_log
+
+_NAMES = {"c": ("cc", "gcc", "clang"), "c++": ("c++", "g++", "clang++")}
+
+
+@dataclass(frozen=True)
+class Compiler:
+    command: tuple[str, ...]
+    stamp: str  # changes when the compiler does
+    zig_cache: str = ""  # set only for the compiler of the ziglang package
+
+    @property
+    def name(self) -> str:
+        return "zig" if self.zig_cache else Path(self.command[0]).resolve().name
+
+    def run(self, arguments: Sequence[str], folder: Path) -> tuple[int, str]:
+        """Its exit status, and the start of what it printed."""
+        environment = {**os.environ, "TMPDIR": str(folder), "LC_ALL": "C"}
+        if self.zig_cache:
+            environment |= {"ZIG_GLOBAL_CACHE_DIR": self.zig_cache, "ZIG_LOCAL_CACHE_DIR": str(folder / "zig")}
+        with subprocess.Popen(
+            [*self.command, *arguments],
+            cwd=folder,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+        ) as process:
+            assert process.stdout
+            log = process.stdout.read(MAX_LOG_BYTES + 1)
+            while process.stdout.read(1 << 16):
+                pass
+        return process.returncode, shorten_log(log.decode(errors="replace"))
+
+
+def find_compilers(language: str, cache: Path) -> list[Compiler]:
+    """The machine's own first, then the one that the ziglang package brings."""
+    found = []
+    if path := next(filter(None, map(shutil.which, _NAMES[language])), None):
+        found.append(Compiler((path,), _stamp(path)))
+    package = importlib.util.find_spec("ziglang")
+    if package and package.origin and (zig := shutil.which("zig", path=Path(package.origin).parent)):
+        found.append(Compiler((zig, "cc" if language == "c" else "c++"), _stamp(zig), str(cache / "zig")))
+    return found
+
+
+def _stamp(path: str) -> str:
+    facts = Path(path).stat()
+    return f"{facts.st_size}-{facts.st_mtime_ns}"
