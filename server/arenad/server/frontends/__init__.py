@@ -1,0 +1,1 @@
+"""Front ends: each translates a wire format into calls on a session, and does nothing else."""

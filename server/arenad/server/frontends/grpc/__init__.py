@@ -1,0 +1,1 @@
+"""The arenad.v1 service, on gRPC."""

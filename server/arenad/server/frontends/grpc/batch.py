@@ -1,0 +1,145 @@
+"""Runs a session's commands as they arrive, and gathers their results into replies."""
+
+from collections.abc import Callable, Sequence
+
+from google.protobuf.message import DecodeError
+
+from arenad.server.core.device import Outcome
+from arenad.server.core.errors import InvalidArgument, QuotaExceeded
+from arenad.server.core.kernels import Launch
+from arenad.server.core.session import Session
+from arenad.server.frontends.grpc.messages import read_launch, read_source, write_module
+from arenad.server.measure.timing import Sampling, benchmark
+from arenad.v1 import arenad_pb2 as pb
+from arenad.v1.conventions import CHUNK_BYTES, MAX_COMMANDS
+
+# Launches in a row go to the device together, so many at a time.
+_LAUNCHES_AT_ONCE = 256
+
+
+class Batch:
+    def __init__(self, session: Session, send: Callable[[pb.Reply], None]) -> None:
+        self._session = session
+        self._send = send
+        self._reply = pb.Reply()
+        self._reply_bytes = 0
+        self._parts = bytearray()
+        self._launches: list[tuple[int, Launch]] = []
+        self._error: pb.Error | None = None
+        self.command = 0  # the ID of the one that is running
+
+    def run(self, commands: Sequence[pb.Command]) -> None:
+        """Raises the first failure. Once `fail` has been called, does nothing."""
+        if self._error:
+            return
+        if len(commands) > MAX_COMMANDS:
+            raise QuotaExceeded(f"a request has {len(commands)} commands; the limit is {MAX_COMMANDS}. Use `more`.")
+        try:
+            for command in commands:
+                self._run(command)
+        finally:
+            self._run_launches()
+
+    def fail(self, error: pb.Error) -> None:
+        self._error = self._error or error
+        self._parts.clear()
+
+    def finish(self) -> None:
+        if self._parts:
+            message = "the batch ended in the middle of a command's parts. Set `last` on the final one."
+            self.fail(pb.Error(kind=pb.Error.KIND_INVALID_ARGUMENT, message=message, command=self.command))
+        if self._error:
+            self._reply.error.CopyFrom(self._error)
+        self._reply.done = True
+        self._error, self.command = None, 0
+        self._flush()
+
+    def _run(self, command: pb.Command) -> None:
+        action, session = command.WhichOneof("action"), self._session
+        if action != "launch" or len(self._launches) >= _LAUNCHES_AT_ONCE:
+            self._run_launches()
+        self.command = command.id
+        if self._parts and action != "part":
+            raise InvalidArgument("a command came between the parts of another. Send its parts in a row.")
+        match action:
+            case "launch":
+                self._launches.append((command.id, read_launch(command.launch)))
+            case "allocate":
+                session.allocate(command.allocate.buffer, command.allocate.size)
+            case "write":
+                session.write(command.write.buffer, command.write.offset, command.write.data)
+            case "read":
+                for data in session.read(command.read.buffer, command.read.offset, command.read.size, CHUNK_BYTES):
+                    self._reply.results.add(command=command.id, data=data)
+                    self._count(len(data))
+            case "fill":
+                session.fill(command.fill.buffer, command.fill.pattern)
+            case "free":
+                session.free(command.free.buffer)
+            case "compile":
+                asked = command.compile
+                timeout = asked.timeout if asked.HasField("timeout") else None
+                self._add(pb.Result(module=write_module(session.compile(asked.module, read_source(asked), timeout))))
+            case "load":
+                self._add(pb.Result(module=write_module(session.load(command.load.module, command.load.binary))))
+            case "unload":
+                session.unload(command.unload.module)
+            case "find_kernel":
+                session.find_kernel(command.find_kernel.module, command.find_kernel.name)
+            case "benchmark":
+                self._benchmark(command.benchmark)
+            case "part":
+                self._assemble(command.part)
+            case _:
+                raise InvalidArgument("the command is empty, or of a kind that this daemon does not know. Upgrade it.")
+
+    def _run_launches(self) -> None:
+        waiting, self._launches = self._launches, []
+        if not waiting:
+            return
+        outcomes: list[Outcome] = []
+        current = self.command
+        try:
+            self._session.launch([launch for _, launch in waiting], outcomes)
+        finally:
+            for (self.command, launch), outcome in zip(waiting, outcomes, strict=False):
+                if launch.returns:
+                    self._add(pb.Result(returned=outcome.returned))
+            self.command = waiting[len(outcomes)][0] if len(outcomes) < len(waiting) else current
+
+    def _benchmark(self, asked: pb.Benchmark) -> None:
+        sampling = Sampling.choose(
+            asked.min_samples if asked.HasField("min_samples") else None,
+            asked.max_samples if asked.HasField("max_samples") else None,
+            asked.budget if asked.HasField("budget") else None,
+        )
+        samples = benchmark(self._session, read_launch(asked.launch), sampling)
+        self._add(pb.Result(timing=pb.Timing(samples_ms=[seconds * 1e3 for seconds in samples])))
+
+    def _assemble(self, part: pb.Part) -> None:
+        self._session.check_incoming(len(self._parts) + len(part.data))
+        self._parts += part.data
+        if part.last:
+            whole, self._parts = self._parts, bytearray()
+            try:
+                command = pb.Command.FromString(bytes(whole))
+            except DecodeError:
+                raise InvalidArgument("the parts do not add up to a Command.") from None
+            del whole
+            if command.HasField("part"):
+                raise InvalidArgument("parts cannot carry another Part.")
+            self._run(command)
+
+    def _add(self, result: pb.Result) -> None:
+        result.command = self.command
+        self._reply.results.append(result)
+        self._count(result.ByteSize())
+
+    def _count(self, size: int) -> None:
+        self._reply_bytes += size + 16
+        if self._reply_bytes >= CHUNK_BYTES:
+            self._flush()
+
+    def _flush(self) -> None:
+        reply, self._reply, self._reply_bytes = self._reply, pb.Reply(), 0
+        self._send(reply)

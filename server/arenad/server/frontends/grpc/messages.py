@@ -1,0 +1,110 @@
+"""Protobuf messages to and from the core's values."""
+
+from dataclasses import asdict
+
+from arenad.server.core import errors
+from arenad.server.core.arena import Holdings
+from arenad.server.core.device import Build, Device
+from arenad.server.core.ending import Ending, Reason
+from arenad.server.core.kernels import (
+    Argument,
+    BufferArgument,
+    Launch,
+    LocalMemory,
+    NumberKind,
+    NumberType,
+    Scalar,
+    Source,
+)
+from arenad.v1 import arenad_pb2 as pb
+
+_MAX_MESSAGE = 4000
+_MAX_NAMES = 512 << 10
+_NUMBER_KINDS = {
+    pb.NumberType.KIND_SIGNED: NumberKind.SIGNED,
+    pb.NumberType.KIND_UNSIGNED: NumberKind.UNSIGNED,
+    pb.NumberType.KIND_FLOAT: NumberKind.FLOAT,
+}
+_REFUSALS: dict[type[Exception], pb.Error.Kind.ValueType] = {
+    errors.CompileError: pb.Error.KIND_COMPILE_ERROR,
+    errors.InvalidArgument: pb.Error.KIND_INVALID_ARGUMENT,
+    errors.LaunchError: pb.Error.KIND_LAUNCH_ERROR,
+    errors.QuotaExceeded: pb.Error.KIND_QUOTA_EXCEEDED,
+    errors.ServerBusy: pb.Error.KIND_SERVER_BUSY,
+    errors.ServerUnavailable: pb.Error.KIND_SERVER_UNAVAILABLE,
+}
+_ENDINGS = {
+    Reason.LAUNCH_TIMEOUT: pb.Error.KIND_SESSION_TIMEOUT,
+    Reason.IDLE_TIMEOUT: pb.Error.KIND_SESSION_TIMEOUT,
+    Reason.SESSION_TIMEOUT: pb.Error.KIND_SESSION_TIMEOUT,
+    Reason.FAULT: pb.Error.KIND_KERNEL_FAULT,
+}
+
+
+def read_source(message: pb.Compile) -> Source:
+    defines = dict(sorted(message.defines.items()))
+    return Source(message.source, message.language, defines, tuple(message.options), dict(message.headers))
+
+
+def read_launch(message: pb.Launch) -> Launch:
+    return Launch(
+        message.module,
+        message.kernel,
+        tuple(map(_read_argument, message.arguments)),
+        tuple(message.grid),
+        tuple(message.block),
+        message.shared_bytes,
+        message.timeout if message.HasField("timeout") else None,
+        _read_type(message.returns) if message.HasField("returns") else None,
+    )
+
+
+def _read_argument(message: pb.Argument) -> Argument:
+    match message.WhichOneof("value"):
+        case "buffer":
+            return BufferArgument(message.buffer, _read_type(message.type))
+        case "scalar":
+            return Scalar(message.scalar, _read_type(message.type))
+        case "local_bytes":
+            return LocalMemory(message.local_bytes)
+    raise errors.InvalidArgument("an argument is neither a buffer, a scalar nor local memory.")
+
+
+def _read_type(message: pb.NumberType) -> NumberType:
+    return NumberType(_NUMBER_KINDS.get(message.kind, NumberKind.OPAQUE), message.size)
+
+
+def write_error(error: Exception, command: int = 0) -> pb.Error:
+    kind = _REFUSALS.get(type(error), pb.Error.KIND_INTERNAL)
+    text = str(error) if type(error) in _REFUSALS else f"the daemon failed with {error!r}. Its log says more."
+    log = error.log if isinstance(error, errors.CompileError) else ""
+    return pb.Error(kind=kind, message=_wire_text(text[:_MAX_MESSAGE]), log=_wire_text(log), command=command)
+
+
+def write_ending(ending: Ending) -> pb.Ended:
+    kind = _ENDINGS.get(ending.reason, pb.Error.KIND_SESSION_LOST)
+    error = None if ending.reason is Reason.CLOSE else pb.Error(kind=kind, message=_wire_text(ending.message))
+    return pb.Ended(reason=ending.reason.value, error=error, held=write_holdings(ending.held), released=ending.released)
+
+
+def write_holdings(held: Holdings) -> pb.Holdings:
+    return pb.Holdings(**asdict(held))
+
+
+def write_module(build: Build) -> pb.Module:
+    """A list of kernels too long for a message is cut. Those left out can still be launched."""
+    module, room = pb.Module(log=_wire_text(build.log)), _MAX_NAMES
+    for name in sorted(build.kernels):
+        if (room := room - len(name) - 4) < 0:
+            break
+        module.kernels.append(_wire_text(name))
+    return module
+
+
+def write_device(device: Device) -> pb.Device:
+    public = {name: value for name, value in asdict(device.info).items() if name in pb.Device.DESCRIPTOR.fields_by_name}
+    return pb.Device(**public, guarded=not device.guard_note, guard_note=device.guard_note)
+
+
+def _wire_text(text: str) -> str:
+    return text.encode(errors="replace").decode()

@@ -1,0 +1,136 @@
+"""Asks the OS and the drivers whether the daemon is growing, since the ledger cannot know what a driver keeps."""
+
+import contextlib
+import gc
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import psutil
+from structlog.typing import FilteringBoundLogger
+
+from arenad.server import system
+from arenad.server.core.arena import Holdings
+from arenad.server.core.policy import bytes_of
+from arenad.server.core.sessions import Sessions
+from arenad.server.host import config
+
+Figures = Mapping[str, int]
+
+# With sessions open, figures are rough and a restart costs those sessions, so growth must be this many times its limit.
+_BUSY_FACTOR = 4
+# What a module, and a session's messages and compiles, may hold without being charged for it.
+_MODULE_BYTES = 2 << 20
+_SESSION_BYTES = 128 << 20
+
+
+def measure_process(scratch: Path) -> Figures:
+    process, disk = psutil.Process(), 0
+    for path in scratch.rglob("*"):
+        with contextlib.suppress(OSError):
+            disk += path.stat().st_size if path.is_file() else 0
+    return {
+        "rss": process.memory_info().rss,
+        "mappings": system.count_mappings(),
+        "handles": system.count_handles(),
+        "threads": process.num_threads(),
+        "disk": disk,
+    }
+
+
+class Audit:
+    def __init__(
+        self,
+        settings: config.Audit,
+        sessions: Sessions,
+        measure: Callable[[], Figures],
+        drifted: str,
+        log: FilteringBoundLogger,
+    ) -> None:
+        """`drifted` is the figure that the last restart was meant to cure."""
+        self._settings = settings
+        self._sessions = sessions
+        self._measure = measure
+        self._on_probation = drifted
+        self._muted: set[str] = set()  # figures for which a restart did not help
+        self._log = log
+        self._baseline = dict(measure())
+        self._devices = [station.device for station in sessions.stations.values()]
+        self._free = {device.info.id: device.free_memory() for device in self._devices}
+        self._seen = 0  # sessions opened by the time of the last idle check
+
+    def check(self) -> tuple[str, str] | None:
+        """The figure that only a restart can bring down, if there is one, and why."""
+        opened = self._sessions.opened
+        idle = self._sessions.wait_until_empty(0)
+        if idle:
+            if opened == self._seen:
+                return None  # Nothing has happened, and an idle daemon should cost nothing.
+            self._shrink()
+            self._check_devices()
+        over = self._over(idle)
+        if over:
+            self._log.warning("audit_drift", growth=over, action="renewing the devices' contexts")
+            for device in self._devices:
+                device.renew()
+            over = self._over(idle)
+        if idle:
+            if self._sessions.opened != opened:
+                return None  # A session began meanwhile, so the figures prove nothing.
+            self._seen = opened
+        if opened:
+            self._end_probation(over)
+        for figure, growth in over.items():
+            return figure, f"the daemon's {figure} had grown by {growth}, past audit.{figure}."
+        return None
+
+    def _end_probation(self, over: dict[str, int]) -> None:
+        """A figure that is back over its limit at the first check is no leak that restarts can keep down."""
+        figure, self._on_probation = self._on_probation, ""
+        if figure in over:
+            self._log.error(
+                "audit_restart_did_not_help", figure=figure, growth=over.pop(figure), action="no more restarts for it"
+            )
+            self._muted.add(figure)
+
+    def _over(self, idle: bool) -> dict[str, int]:
+        # Sessions allocate and free meanwhile, so the ledger is read on both sides of the measurement.
+        before, figures, after = self._accounted_for(), self._measure(), self._accounted_for()
+        over = {}
+        for figure, value in figures.items():
+            limit = getattr(self._settings, figure)
+            growth = value - self._baseline[figure] - max(before[figure], after[figure])
+            if limit is None or figure in self._muted:
+                continue
+            # With no mappings left, the process can neither allocate nor start a thread.
+            dire = figure == "mappings" and value > 0.95 * (system.mapping_limit() or 2 * value)
+            if growth > limit * (1 if idle or dire else _BUSY_FACTOR):
+                over[figure] = growth
+        return over
+
+    def _shrink(self) -> None:
+        for station in self._sessions.stations.values():
+            station.turns.submit(station.device.trim).result()
+        gc.collect()
+        system.trim_heap()
+
+    def _check_devices(self) -> None:
+        """Other processes move these figures too, so they never cause a restart."""
+        for device in self._devices:
+            info, free = device.info, device.free_memory()
+            before, limit = self._free[info.id], bytes_of(self._settings.device_memory, info.memory_bytes)
+            if free is not None and before is not None and limit is not None and before - free > limit:
+                self._log.warning("device_memory_fell", device=info.id, free_before=before, free=free)
+                self._free[info.id] = free
+
+    def _accounted_for(self) -> Figures:
+        """Generously, what the open sessions explain."""
+        sessions = self._sessions.current()
+        held = Holdings.total(session.arena.holdings() for session in sessions)
+        code = held.module_bytes + held.modules * _MODULE_BYTES + len(sessions) * _SESSION_BYTES
+        return {
+            "rss": held.buffer_bytes + code,
+            "mappings": 2 * held.buffers + 8 * held.modules + 8 * len(sessions),
+            "handles": 4 * len(sessions),
+            "threads": 2 * len(sessions),
+            "disk": code,
+        }

@@ -1,0 +1,159 @@
+"""The daemon's settings. docs/configuration.md explains each."""
+
+import os
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator, model_validator
+
+from arenad.server.host.quantities import Count, Duration, File, HostPort, Memory, Pause, Size
+from arenad.v1.conventions import DEFAULT_ADDRESS
+
+BACKENDS = ("cuda", "opencl", "cpu")
+
+
+def _default(written: object, description: str) -> Any:
+    """A default, as a user would write it."""
+    return Field(written, description=description, validate_default=True)
+
+
+def _lower(value: object) -> object:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _names(value: object, everything: str) -> str | list[str]:
+    if _lower(value) == everything:
+        return everything
+    names = value.split(",") if isinstance(value, str) else value
+    if not (isinstance(names, list) and names and all(isinstance(name, str) and name.strip() for name in names)):
+        raise ValueError(f"write {everything}, or a list of one or more names.")
+    return list(dict.fromkeys(name.strip().lower() for name in names))
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class Limits(Section):
+    sessions: Count | None = _default(64, "Sessions open at once.")
+    device_memory: Memory | None = _default("80%", "All sessions together. Devices that share RAM share this.")
+    session_memory: Memory | None = _default("50%", "One session.")
+    session_modules: Count | None = _default(256, "Modules loaded in one session.")
+    session_buffers: Count | None = _default(16384, "Buffers in one session.")
+    modules: Count | None = _default(2048, "Modules in all sessions together.")
+    buffers: Count | None = _default(20000, "Buffers in all sessions together.")
+    connections: Count | None = _default(512, "Open network connections.")
+    source_size: Size | None = _default("16MiB", "One source, with its headers and defines.")
+    binary_size: Size | None = _default("128MiB", "One binary, loaded or compiled.")
+    compile_workers: Count | None = _default(None, "Compiles at once. null: one for each core, and at least 4.")
+    compile_memory: Size | None = _default("4GiB", "Resident memory of one compile.")
+    compile_cache: Size | None = _default("512MiB", "Compiled code kept on disk.")
+
+    @property
+    def workers(self) -> int:
+        return self.compile_workers or max(4, os.cpu_count() or 1)
+
+
+class Timeouts(Section):
+    launch_max: Duration | None = _default("10m", "The longest launch timeout that a client may ask for.")
+    launch: Duration | None = _default("10s", "One run of a kernel, unless the client names a timeout.")
+    grace: Pause | None = _default("5s", "For a kernel that cannot be stopped to end by itself, before a restart.")
+    compile: Duration | None = _default("2m", "One compile.")
+    idle: Duration | None = _default("15m", "A session that sends no command.")
+    session: Duration | None = _default(None, "A session's whole life.")
+    keepalive: Duration = _default("16s", "A peer that answers no pings is dropped within this time.")
+    heartbeat: Duration | None = _default("10s", "The supervisor restarts a daemon that is frozen for this long.")
+
+    @model_validator(mode="after")
+    def _launch_within_its_limit(self) -> Self:
+        if self.launch is None or self.launch_max is None or self.launch <= self.launch_max:
+            return self
+        if "launch" in self.model_fields_set:
+            raise ValueError(
+                f"launch ({self.launch:g} s) is above launch_max ({self.launch_max:g} s). Raise launch_max."
+            )
+        return self.model_copy(update={"launch": self.launch_max})
+
+
+class Audit(Section):
+    interval: Duration = _default("10s", "How often the daemon compares itself with its baseline.")
+    rss: Size | None = _default("512MiB", "Growth in resident memory.")
+    mappings: Count | None = _default(8000, "Growth in memory mappings.")
+    handles: Count | None = _default(256, "Growth in open files.")
+    threads: Count | None = _default(1024, "Growth in threads.")
+    disk: Size | None = _default("1GiB", "Growth in the daemon's scratch files.")
+    device_memory: Memory | None = _default("25%", "Fall in a device's free memory. This one only warns.")
+    drain: Pause | None = _default("30s", "For open sessions to end before a planned restart.")
+
+
+class Tls(Section):
+    cert: File | None = _default(None, "The server's certificate chain, in PEM.")
+    key: File | None = _default(None, "Its private key, in PEM.")
+    client_ca: File | None = _default(None, "If set, clients need a certificate from this CA.")
+    allow_plaintext: bool = _default(False, "Allows listening off loopback with no TLS.")
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if bool(self.cert) != bool(self.key) or (self.client_ca and not self.cert):
+            raise ValueError("TLS needs both cert and key. Set both, or none of cert, key and client_ca.")
+        return self
+
+
+class Log(Section):
+    level: Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(_lower)] = "info"
+    format: Annotated[Literal["auto", "console", "json"], BeforeValidator(_lower)] = "auto"
+    file: File | None = _default(None, "Appended to. null: standard error.")
+
+
+class Metrics(Section):
+    listen: HostPort | None = _default(None, "Reserved: this release serves no metrics.")
+
+
+class Tvm(Section):
+    listen: HostPort | None = _default(None, "Reserved: this release does not speak TVM's protocol.")
+    key: str = ""
+    tracker: HostPort | None = None
+
+    @field_validator("key", mode="before")
+    @classmethod
+    def _blank_key(cls, value: object) -> object:
+        return "" if value is None else value
+
+
+class Config(Section):
+    model_config = ConfigDict(title="arenad configuration")
+
+    version: Count = _default(1, "Of this file's format.")
+    listen: HostPort = _default(DEFAULT_ADDRESS, "HOST:PORT. Port 0 picks a free one.")
+    backends: Literal["auto"] | list[Literal["cuda", "opencl", "cpu"]] = "auto"
+    devices: Literal["all"] | list[str] = "all"
+    guard: Literal["auto", "off"] = "auto"
+    limits: Limits = Field(default_factory=Limits)
+    timeouts: Timeouts = Field(default_factory=Timeouts)
+    audit: Audit = Field(default_factory=Audit)
+    tls: Tls = Field(default_factory=Tls)
+    log: Log = Field(default_factory=Log)
+    metrics: Metrics = Field(default_factory=Metrics)
+    tvm: Tvm = Field(default_factory=Tvm)
+
+    @field_validator("version")
+    @classmethod
+    def _known_version(cls, version: int) -> int:
+        if version != 1:
+            raise ValueError(f"this release reads version 1, not {version}. Upgrade arenad.")
+        return version
+
+    @field_validator("backends", "devices", mode="before")
+    @classmethod
+    def _selection(cls, value: object, info: ValidationInfo) -> object:
+        if info.field_name == "devices":
+            return _names(value, "all")
+        names = _names(value, "auto")
+        if unknown := [name for name in names if isinstance(names, list) and name not in BACKENDS]:
+            raise ValueError(f"{unknown[0]!r} is not a back end. Write auto, or a list of {', '.join(BACKENDS)}.")
+        return names
+
+    @field_validator("guard", mode="before")
+    @classmethod
+    def _off_as_yaml_writes_it(cls, value: object) -> object:
+        """To YAML 1.1 tools `off` is a boolean, so a file that has passed through one says `false`."""
+        return "off" if str(value).lower() in ("false", "no") else _lower(value)

@@ -1,0 +1,144 @@
+"""Reads the config file, and says where it is wrong."""
+
+import codecs
+import difflib
+from pathlib import Path
+
+import yaml
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from arenad.server.host.config import Config, Section
+
+# UTF-32 comes first, since its mark begins like that of UTF-16.
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+_MOST_BYTES = 1 << 20
+
+
+class ConfigError(Exception):
+    pass
+
+
+def load_config(path: Path | None) -> Config:
+    if path is None:
+        return Config()
+    reader = _Reader(path)
+    values = reader.section(_parse(path), Config, ())
+    try:
+        return Config.model_validate(values, context=path.absolute().parent)
+    except ValidationError as error:
+        raise ConfigError("\n".join(reader.explain(problem) for problem in error.errors())) from None
+
+
+def _parse(path: Path) -> yaml.Node | None:
+    try:
+        with path.open("rb") as file:
+            data = file.read(_MOST_BYTES + 1)
+    except OSError as error:
+        raise ConfigError(f"{path}: cannot read the config file: {error.strerror}.") from None
+    if len(data) > _MOST_BYTES:
+        raise ConfigError(f"{path}: this is too large to be a config file.")
+    text = _decode(path, data)
+    try:
+        node: yaml.Node | None = yaml.compose(text, yaml.SafeLoader)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        hint = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
+        problem = " ".join(filter(None, (error.context, error.problem)))
+        raise ConfigError(f"{path}:{line}: this is not valid YAML: {problem}.{hint}") from None
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
+        raise ConfigError(f"{path}:{line}: the file has a control character. Remove it.") from None
+    except RecursionError:
+        raise ConfigError(f"{path}: this is nested too deeply to be a config file.") from None
+    return node
+
+
+def _decode(path: Path, data: bytes) -> str:
+    unmarked = "utf-16-be" if data[:1] == b"\0" else "utf-16-le" if data[1:2] == b"\0" else "utf-8-sig"
+    encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), unmarked)
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ConfigError(f"{path}:{line}: the file is neither UTF-8 nor UTF-16. Save it as UTF-8.") from None
+    # Editors and web pages leave these behind, and nobody can see them.
+    lines = text.lstrip("\ufeff").rstrip("\x1a").replace("\xa0", " ").splitlines()
+    return "\n".join(line.rstrip() for line in lines)
+
+
+class _Reader:
+    """Values stay text until their key says what they are, so YAML's guesses (`off`, `1:30`, `010`) never apply."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._lines: dict[tuple[str, ...], int] = {}
+
+    def section(self, node: yaml.Node | None, model: type[Section], parents: tuple[str, ...]) -> dict[str, object]:
+        if node is None or _is_null(node):
+            return {}
+        if not isinstance(node, yaml.MappingNode):
+            what = ".".join(parents) or "the file"
+            raise self._error(
+                node, f"{what} must hold `key: value` lines, with keys of: {', '.join(model.model_fields)}."
+            )
+        values: dict[str, object] = {}
+        for key_node, value_node in node.value:
+            key = key_node.value if isinstance(key_node, yaml.ScalarNode) else "?"
+            place = (*parents, key)
+            if key not in model.model_fields:
+                raise self._error(key_node, f"unknown key {'.'.join(place)!r}. Did you mean {_nearest(place)!r}?")
+            if key in values:
+                first = self._lines[place]
+                raise self._error(key_node, f"{'.'.join(place)!r} is repeated; line {first} has it too. Keep one.")
+            self._lines[place] = key_node.start_mark.line + 1
+            inner = _section_type(model, key)
+            values[key] = self.section(value_node, inner, place) if inner else self._value(value_node, place)
+        return values
+
+    def explain(self, problem: ErrorDetails) -> str:
+        place = tuple(map(str, problem["loc"]))
+        while place and place not in self._lines:
+            place = place[:-1]
+        text = problem["msg"].removeprefix("Value error, ")
+        if problem["type"] != "value_error":
+            text = f"{problem['input']!r} is not valid. {text.replace('Input', 'It')}."
+        return f"{self._path}:{self._lines.get(place, 1)}: {'.'.join(place)}: {text}"
+
+    def _value(self, node: yaml.Node, place: tuple[str, ...]) -> object:
+        if isinstance(node, yaml.ScalarNode):
+            return None if _is_null(node) else node.value
+        if isinstance(node, yaml.SequenceNode) and all(isinstance(item, yaml.ScalarNode) for item in node.value):
+            return [item.value for item in node.value]
+        raise self._error(node, f"{'.'.join(place)} takes a plain value. Put quotes round one that has ': ' or '['.")
+
+    def _error(self, node: yaml.Node, text: str) -> ConfigError:
+        return ConfigError(f"{self._path}:{node.start_mark.line + 1}: {text}")
+
+
+def _is_null(node: yaml.Node) -> bool:
+    return bool(node.tag == "tag:yaml.org,2002:null")
+
+
+def _section_type(model: type[Section], key: str) -> type[Section] | None:
+    kind = model.model_fields[key].annotation
+    return kind if isinstance(kind, type) and issubclass(kind, Section) else None
+
+
+def _nearest(place: tuple[str, ...]) -> str:
+    """Also finds a key that is spelt right but sits in the wrong section."""
+    places: list[tuple[str, ...]] = []
+    for key in Config.model_fields:
+        inner = _section_type(Config, key)
+        places += [(key,), *((key, name) for name in (inner.model_fields if inner else ()))]
+
+    def likeness(other: tuple[str, ...]) -> float:
+        spelling = difflib.SequenceMatcher(None, place[-1][:100].lower(), other[-1]).ratio()
+        return spelling + (0.15 if other[:-1] == place[:-1] else 0)
+
+    return ".".join(max(places, key=likeness))

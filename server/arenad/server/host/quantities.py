@@ -1,0 +1,93 @@
+"""The types of config values: sizes, durations, counts and addresses."""
+
+import math
+import re
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import AfterValidator, BeforeValidator, PlainSerializer, PlainValidator, ValidationInfo, WithJsonSchema
+
+from arenad.server.core.policy import Share
+from arenad.v1.conventions import Address
+
+_QUANTITY = re.compile(r"\+?((?:\d[\d_]*\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*([a-zµ%]*)", re.ASCII | re.IGNORECASE)
+_BYTES = {"": 1, "b": 1} | {
+    f"{prefix}{suffix}": base ** (power + 1)
+    for power, prefix in enumerate("kmgt")
+    for suffix, base in (("b", 1000), ("ib", 1024))
+}
+_SECONDS = {"us": 1e-6, "µs": 1e-6, "ms": 1e-3, "": 1, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+
+
+def _split(value: object) -> tuple[float, str]:
+    """NaN if it is no quantity."""
+    found = _QUANTITY.fullmatch(str(value).strip()) if isinstance(value, str | int | float) else None
+    number = float(found[1].replace("_", "")) if found else math.nan
+    return (number, found[2].lower()) if found and number < 1e18 else (math.nan, "")
+
+
+def _size(value: object) -> int:
+    number, unit = _split(value)
+    if unit not in _BYTES or not number * _BYTES[unit] >= 1:
+        raise ValueError(f"{value!r} is not a size. Write a number of bytes above 0, or one such as 512MiB or 2 GB.")
+    return round(number * _BYTES[unit])
+
+
+def _memory(value: object) -> int | Share:
+    number, unit = _split(value)
+    if unit != "%":
+        return _size(value)
+    if not 0 < number <= 100:
+        raise ValueError(f"{value!r} is not a share of the device. Write more than 0% and at most 100%.")
+    return Share(number)
+
+
+def _pause(value: object) -> float:
+    number, unit = _split(value)
+    if unit not in _SECONDS or math.isnan(number):
+        raise ValueError(
+            f"{value!r} is not a duration. Write a number of seconds, or one such as 250ms, 10s, 5m or 2h."
+        )
+    return float(f"{number * _SECONDS[unit]:.12g}")
+
+
+def _duration(value: object) -> float:
+    if not (seconds := _pause(value)):
+        raise ValueError(f"{value!r} leaves no time at all. Write a duration above 0, or null for no limit.")
+    return seconds
+
+
+def _count(value: object) -> int:
+    number, unit = _split(value)
+    if unit or not (number >= 1 and number.is_integer()):
+        raise ValueError(f"{value!r} is not a count. Write a whole number, 1 or more, or null for no limit.")
+    return int(number)
+
+
+def _address(value: object) -> Address:
+    return value if isinstance(value, Address) else Address.parse(str(value))
+
+
+def _beside_config(path: Path, info: ValidationInfo) -> Path:
+    folder: Path = info.context or Path.cwd()
+    try:
+        return folder / path.expanduser()
+    except RuntimeError:
+        raise ValueError(f"there is no home folder for {path.parts[0]}.") from None
+
+
+def _quantity(example: str) -> WithJsonSchema:
+    return WithJsonSchema({"type": ["number", "string"], "minimum": 0, "examples": [example]})
+
+
+def _show_memory(amount: int | Share) -> int | str:
+    return f"{amount.percent:g}%" if isinstance(amount, Share) else amount
+
+
+Size = Annotated[int, BeforeValidator(_size), _quantity("512MiB")]
+Memory = Annotated[int | Share, PlainValidator(_memory), PlainSerializer(_show_memory), _quantity("50%")]
+Duration = Annotated[float, BeforeValidator(_duration), _quantity("10s")]
+Pause = Annotated[float, BeforeValidator(_pause), _quantity("5s")]
+Count = Annotated[int, BeforeValidator(_count), WithJsonSchema({"type": "integer", "minimum": 1})]
+HostPort = Annotated[Address, PlainValidator(_address), PlainSerializer(str), WithJsonSchema({"type": "string"})]
+File = Annotated[Path, AfterValidator(_beside_config)]

@@ -1,0 +1,68 @@
+"""The state folder:
+
+    token                    made on first use, unless ARENAD_TOKEN is set
+    cache/                   the guard and compiled kernels; safe to delete
+    run/ID.lock, run/ID/     one supervisor's, with a folder for each daemon that it starts
+
+Several daemons can share one.
+"""
+
+import contextlib
+import os
+import secrets
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from arenad.server.host.configfile import ConfigError
+from arenad.server.system import try_lock
+from arenad.v1.conventions import is_valid_token, token_file
+
+
+def find_token() -> str:
+    """Raises `OSError` or `ConfigError`."""
+    if token := os.environ.get("ARENAD_TOKEN", "").strip():
+        source = "ARENAD_TOKEN"
+    else:
+        source = str(path := token_file())
+        if not path.exists():
+            # Linked into place whole, so that two daemons that start together agree.
+            with tempfile.NamedTemporaryFile("w", dir=path.parent) as file, contextlib.suppress(FileExistsError):
+                file.write(secrets.token_urlsafe(32) + "\n")
+                file.flush()
+                path.hardlink_to(file.name)
+        if path.stat().st_mode & 0o077:
+            path.chmod(0o600)
+        token = path.read_text("utf-8-sig", "replace").strip()
+    if not is_valid_token(token):
+        raise ConfigError(
+            f"{source} is not a valid token. Use one line of printable ASCII, or remove it to get one made."
+        )
+    return token
+
+
+@contextlib.contextmanager
+def run_folder(state: Path) -> Iterator[Path]:
+    """A folder that goes when the block ends, or else when the next supervisor starts."""
+    runs = state / "run"
+    runs.mkdir(mode=0o700, exist_ok=True)
+    for lock in runs.glob("*.lock"):
+        with contextlib.suppress(OSError), lock.open("rb") as file:
+            if try_lock(file):
+                _remove(lock)
+    while True:
+        lock = runs / f"{secrets.token_hex(6)}.lock"
+        with lock.open("xb") as file:
+            if try_lock(file) and lock.exists():  # Else another supervisor's sweep got there first.
+                try:
+                    lock.with_suffix("").mkdir()
+                    yield lock.with_suffix("")
+                finally:
+                    _remove(lock)
+                return
+
+
+def _remove(lock: Path) -> None:
+    shutil.rmtree(lock.with_suffix(""), ignore_errors=True)
+    lock.unlink(missing_ok=True)
