@@ -1,0 +1,48 @@
+"""Run and time kernels on an arenad daemon. Start with `connect`."""
+
+from arenad.client._buffer import Buffer
+from arenad.client._client import Client, connect
+from arenad.client._errors import (
+    ArenadError,
+    AuthError,
+    CompileError,
+    InvalidArgument,
+    KernelFault,
+    LaunchError,
+    QuotaExceeded,
+    ServerBusy,
+    ServerUnavailable,
+    SessionClosed,
+    SessionLost,
+    SessionTimeout,
+)
+from arenad.client._module import Kernel, Module
+from arenad.client._session import Session
+from arenad.client._values import Device, LocalMemory, SessionStatus, Status, Timing, Totals
+
+__all__ = [
+    "ArenadError",
+    "AuthError",
+    "Buffer",
+    "Client",
+    "CompileError",
+    "Device",
+    "InvalidArgument",
+    "Kernel",
+    "KernelFault",
+    "LaunchError",
+    "LocalMemory",
+    "Module",
+    "QuotaExceeded",
+    "ServerBusy",
+    "ServerUnavailable",
+    "Session",
+    "SessionClosed",
+    "SessionLost",
+    "SessionStatus",
+    "SessionTimeout",
+    "Status",
+    "Timing",
+    "Totals",
+    "connect",
+]

@@ -1,0 +1,165 @@
+"""Code on the device."""
+
+from collections.abc import Sequence
+from typing import Any, overload
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from arenad.client._buffer import Buffer
+from arenad.client._convert import Extents, as_count, as_dtype, as_extents, as_seconds, number_type, refusing
+from arenad.client._errors import InvalidArgument
+from arenad.client._link import Link
+from arenad.client._values import LocalMemory, Timing
+from arenad.v1 import arenad_pb2 as pb
+
+Argument = Buffer | np.generic | LocalMemory
+
+
+class Module:
+    """Compiled code in a session. `Session.compile` and `Session.load` make one."""
+
+    def __init__(self, link: Link, handle: int) -> None:
+        self._link = link
+        self._handle = handle
+        self.kernels: tuple[str, ...] = ()
+        """The names of its kernels. Inside a batch, this and `log` are empty until the batch is sent."""
+        self.log = ""
+        """The compiler's warnings."""
+
+    def kernel(self, name: str) -> "Kernel":
+        self._link.check()
+        with refusing("the kernel's name"):
+            command = pb.Command(find_kernel=pb.FindKernel(module=self._handle, name=name))
+        self._link.submit(command)
+        return Kernel(self._link, self._handle, name)
+
+    def unload(self) -> None:
+        """Releases it now. The session's end would anyway."""
+        self._link.submit(pb.Command(unload=pb.Unload(module=self._handle)))
+
+    def __repr__(self) -> str:
+        return f"<Module {self._handle}: {', '.join(self.kernels[:8])}>"
+
+    def _loaded(self, result: pb.Result) -> None:
+        self.kernels, self.log = tuple(result.module.kernels), result.module.log
+
+
+class Kernel:
+    """A function in a module. `grid` counts blocks, and `block` the threads in each; on cpu, leave both out."""
+
+    def __init__(self, link: Link, module: int, name: str) -> None:
+        self._link = link
+        self._module = module
+        self.name = name
+
+    @overload
+    def launch(
+        self,
+        args: Sequence[Argument] = (),
+        *,
+        grid: Extents | None = None,
+        block: Extents | None = None,
+        shared_bytes: int = 0,
+        timeout: float | None = None,
+        returns: None = None,
+    ) -> None: ...
+
+    @overload
+    def launch(
+        self,
+        args: Sequence[Argument] = (),
+        *,
+        grid: Extents | None = None,
+        block: Extents | None = None,
+        shared_bytes: int = 0,
+        timeout: float | None = None,
+        returns: DTypeLike,
+    ) -> Any: ...
+
+    def launch(
+        self,
+        args: Sequence[Argument] = (),
+        *,
+        grid: Extents | None = None,
+        block: Extents | None = None,
+        shared_bytes: int = 0,
+        timeout: float | None = None,
+        returns: DTypeLike | None = None,
+    ) -> Any:
+        """Runs it once. On cpu, `returns` is the dtype of the function's return value, which this then gives.
+
+        If it runs for longer than `timeout` seconds, it is stopped and the session ends.
+        """
+        launch = self._describe(args, grid, block, shared_bytes, timeout)
+        if returns is None:
+            self._link.submit(pb.Command(launch=launch), runs_for=self._link.launch_timeout(timeout))
+            return None
+        dtype = as_dtype(returns)
+        launch.returns.CopyFrom(number_type(dtype))
+        return np.frombuffer(self._ask(pb.Command(launch=launch), timeout).returned, dtype)[0]
+
+    def benchmark(
+        self,
+        args: Sequence[Argument] = (),
+        *,
+        grid: Extents | None = None,
+        block: Extents | None = None,
+        shared_bytes: int = 0,
+        timeout: float | None = None,
+        min_samples: int | None = None,
+        max_samples: int | None = None,
+        budget: float | None = None,
+    ) -> Timing:
+        """Runs it many times, so its outputs are left unspecified. `timeout` is for each run.
+
+        After `min_samples` (10), sampling goes on until the noise is under 0.5%, `budget` (0.1 s) is spent, or there
+        are `max_samples` (1000).
+        """
+        launch, budget = self._describe(args, grid, block, shared_bytes, timeout), as_seconds("budget", budget)
+        with refusing("min_samples or max_samples"):
+            asked = pb.Benchmark(launch=launch, min_samples=min_samples, max_samples=max_samples, budget=budget)
+        return Timing(tuple(self._ask(pb.Command(benchmark=asked), timeout).timing.samples_ms))
+
+    def __repr__(self) -> str:
+        return f"<Kernel {self.name}>"
+
+    def _ask(self, command: pb.Command, timeout: float | None) -> pb.Result:
+        results: list[pb.Result] = []
+        self._link.submit(command, results.append, wait=True, runs_for=self._link.launch_timeout(timeout))
+        return results[0]
+
+    def _describe(
+        self, args: Sequence[Argument], grid: Extents | None, block: Extents | None, shared: int, timeout: float | None
+    ) -> pb.Launch:
+        self._link.check()
+        if not isinstance(args, Sequence):
+            raise InvalidArgument(f"the arguments are a {type(args).__name__}. Pass a list, even of one.")
+        return pb.Launch(
+            module=self._module,
+            kernel=self.name,
+            arguments=[self._argument(index, value) for index, value in enumerate(args)],
+            grid=as_extents("grid", grid),
+            block=as_extents("block", block),
+            shared_bytes=as_count("shared_bytes", shared),
+            timeout=as_seconds("timeout", timeout),
+        )
+
+    def _argument(self, index: int, value: object) -> pb.Argument:
+        if isinstance(value, Buffer):
+            if value._link is not self._link:
+                raise InvalidArgument(f"argument {index} is a buffer of another session. Upload it in this one.")
+            return value._argument
+        if isinstance(value, np.generic):
+            dtype = as_dtype(value.dtype)
+            return pb.Argument(scalar=np.asarray(value, dtype).tobytes(), type=number_type(dtype))
+        if isinstance(value, LocalMemory):
+            return pb.Argument(local_bytes=as_count("LocalMemory", value.nbytes))
+        if isinstance(value, int | float):
+            example = "np.float32" if isinstance(value, float) else "np.int32"
+            raise InvalidArgument(
+                f"argument {index} is a bare {type(value).__name__}, whose width would be a guess. "
+                f"Pass a NumPy scalar, such as {example}({value})."
+            )
+        remedy = "session.upload(array)" if isinstance(value, np.ndarray) else "a Buffer, a NumPy scalar or LocalMemory"
+        raise InvalidArgument(f"argument {index} has the type {type(value).__name__}. Pass {remedy}.")
