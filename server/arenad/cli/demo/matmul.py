@@ -1,0 +1,83 @@
+"""The demo's kernel and its search space."""
+
+import itertools
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from arenad.client import Buffer, Device, Kernel, Session
+
+# Each work-item, or each pass of the loops on cpu, computes a tile of ROWS x COLS.
+_SOURCE = """
+#ifdef __OPENCL_VERSION__
+#define GLOBAL global
+kernel void matmul(global float *c, global const float *a, global const float *b) {
+    const int top = get_global_id(1) * ROWS, left = get_global_id(0) * COLS;
+#else
+#define GLOBAL
+void matmul(float *c, const float *a, const float *b) {
+    for (int top = 0; top < N; top += ROWS) for (int left = 0; left < N; left += COLS)
+#endif
+    {
+        float sum[ROWS][COLS] = {{0}};
+        for (int k = FIRST; k < N; k++)
+            for (int i = 0; i < ROWS; i++)
+                for (int j = 0; j < COLS; j++)
+                    sum[i][j] += a[(top + i) * N + k] * b[k * N + left + j];
+        for (int i = 0; i < ROWS; i++)
+            for (int j = 0; j < COLS; j++)
+                c[(top + i) * N + left + j] = sum[i][j];
+        AFTERWARDS
+    }
+}
+"""
+_BUGS: dict[str, tuple[str, dict[str, object]]] = {
+    "never ends": ("timeout", {"AFTERWARDS": "for (volatile GLOBAL float *p = c;;) *p += 1;"}),
+    "crashes": ("crash", {"AFTERWARDS": "c[100 * N * N] = 0;"}),
+    "is wrong": ("wrong_answer", {"FIRST": 1}),
+    "does not compile": ("compile_error", {"AFTERWARDS": "c[0] = undeclared;"}),
+}
+
+
+@dataclass(frozen=True)
+class Candidate:
+    rows: int
+    columns: int
+    bug: str = ""
+
+    @property
+    def expected(self) -> str:
+        return _BUGS[self.bug][0] if self.bug else "ok"
+
+    def __str__(self) -> str:
+        return f"tile {self.rows}x{self.columns}" + (f" ({self.bug})" if self.bug else "")
+
+
+def candidates() -> list[Candidate]:
+    space = [Candidate(rows, columns) for rows, columns in itertools.product((1, 2, 4), (1, 4, 16, 32))]
+    for place, bug in zip((2, 5, 10, 13), _BUGS, strict=True):
+        space.insert(place, Candidate(2, 8, bug))
+    return space
+
+
+class Problem:
+    size = 256
+    flops = 2 * size**3
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self._a, self._b = np.random.default_rng(0).standard_normal((2, self.size, self.size), np.float32)
+        self.answer = self._a @ self._b
+
+    def set_up(self, session: Session, candidate: Candidate) -> tuple[Kernel, list[Buffer], dict[str, Any]]:
+        """The kernel, its arguments with the output first, and its grid and block."""
+        n, rows, columns = self.size, candidate.rows, candidate.columns
+        defines: dict[str, object] = {"N": n, "ROWS": rows, "COLS": columns, "FIRST": 0, "AFTERWARDS": ""}
+        if candidate.bug:
+            defines.update(_BUGS[candidate.bug][1])
+        with session.batch():
+            args = [session.alloc((n, n), np.float32), session.upload(self._a), session.upload(self._b)]
+            kernel = session.compile(_SOURCE, defines=defines).kernel("matmul")
+        plain_function = not self.device.max_threads_per_block
+        return kernel, args, {} if plain_function else {"grid": (n // columns // 4, n // rows // 4), "block": (4, 4)}

@@ -1,0 +1,200 @@
+"""`arenad doctor`: tries each device through a private daemon."""
+
+import json
+import platform
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+from rich.console import Console
+
+from arenad.cli.exits import fail
+from arenad.cli.private import private_daemon
+from arenad.cli.tables import make_table
+from arenad.client import ArenadError, Buffer, Client, Device, KernelFault, Session, SessionTimeout
+from arenad.server.core.units import format_bytes
+from arenad.server.host.configfile import load_config
+
+_BODIES = """
+K(triple) { for (int i = 0; i < n; i++) out[i] = 3 * i; }
+K(slow) { for (int i = 0; i < n; i++) *out = *out * 1664525u + 1; }
+K(endless) { for (;;) *out += 1; }
+K(wild) { *(SPACE volatile unsigned *)(size_t)n = 1; }
+"""
+_HEADS = {
+    "c": "#include <stddef.h>\n#define SPACE\n#define K(name) void name(volatile unsigned *out, int n)",
+    "opencl": "#define SPACE global\n#define K(name) kernel void name(volatile global unsigned *out, int n)",
+}
+# How long the slow kernel would run: well under the two seconds after which Windows resets a GPU.
+_SLOW_SECONDS = 0.6
+_DEADLINE = 0.05
+_BALLAST_BYTES = 256 << 20
+
+
+class _Failed(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    ok: bool
+    detail: str
+
+
+def run(path: Path | None, as_json: bool, destructive: bool) -> None:
+    config = load_config(path)
+    settings = config.model_dump(mode="json", include={"backends", "devices", "guard"})
+    with private_daemon(settings) as daemon:
+        status = daemon.client.status()
+        checks = {device.id: _Examination(daemon.client, device).run(destructive) for device in status.devices}
+    working = {device.id.partition(":")[0] for device in status.devices}
+    report: dict[str, Any] = {
+        "ok": all(check.ok for results in checks.values() for check in results),
+        "version": status.version,
+        "platform": f"{platform.platform()}, Python {platform.python_version()}",
+        "backends": {name: {"ok": True, "detail": "works"} for name in sorted(working)}
+        | {name: {"ok": False, "detail": why} for name, why in status.unavailable.items()},
+        "devices": [
+            {**asdict(device), "on_timeout": _on_timeout(device), "checks": list(map(asdict, checks[device.id]))}
+            for device in status.devices
+        ],
+    }
+    print(json.dumps(report, indent=2)) if as_json else _show(report)
+    if not report["ok"]:
+        fail("some checks failed.")
+
+
+def _on_timeout(device: Device) -> str:
+    if device.guarded:
+        return "Guard on: a kernel is stopped at its deadline, inside the daemon."
+    return (
+        f"No guard: {device.guard_note} The client is answered at the deadline; a kernel that does not end within "
+        "timeouts.grace, or that crashes, costs a restart of the daemon."
+    )
+
+
+def _show(report: dict[str, Any]) -> None:
+    console = Console(highlight=False, markup=False)
+    console.print(f"arenad {report['version']} on {report['platform']}\n")
+    backends = [[name, "ok" if b["ok"] else "off", b["detail"]] for name, b in report["backends"].items()]
+    console.print(make_table(["back end", "", ""], backends))
+    for device in report["devices"]:
+        console.print(f"\n{device['id']}: {device['name']}", style="bold")
+        console.print(f"{format_bytes(device['memory_bytes'])}, {device['architecture']}, {device['driver_version']}")
+        console.print(device["on_timeout"])
+        rows = [[check["name"], "ok" if check["ok"] else "FAILED", check["detail"]] for check in device["checks"]]
+        console.print(make_table(["check", "", ""], rows))
+
+
+class _Examination:
+    def __init__(self, client: Client, device: Device) -> None:
+        self._client = client
+        self._device = device
+        language = device.languages[0]
+        self._source = _HEADS[language] + _BODIES
+        self._geometry: dict[str, Any] = {} if language == "c" else {"grid": 1, "block": 1}
+
+    def run(self, destructive: bool) -> list[Check]:
+        checks: dict[str, Callable[[], str]] = {"answer": self._answer, "stop": self._stop, "release": self._release}
+        if destructive:
+            checks |= {"hang": lambda: self._survive("endless", SessionTimeout)}
+            checks |= {"fault": lambda: self._survive("wild", KernelFault)}
+        results = []
+        for name, check in checks.items():
+            try:
+                results.append(Check(name, True, check()))
+            except (ArenadError, _Failed) as error:
+                results.append(Check(name, False, str(error)))
+        return results
+
+    def _prepare(self, session: Session, name: str, out: Buffer) -> Callable[[int, float], float]:
+        kernel = session.compile(self._source).kernel(name)
+
+        def launch(n: int, timeout: float) -> float:
+            began = time.monotonic()
+            kernel.launch([out, np.int32(n)], timeout=timeout, **self._geometry)
+            return time.monotonic() - began
+
+        return launch
+
+    def _answer(self) -> str:
+        with self._client.session(self._device) as session:
+            out = session.alloc(1000, np.uint32)
+            self._prepare(session, "triple", out)(1000, 10)
+            if not np.array_equal(out.download(), 3 * np.arange(1000)):
+                raise _Failed("a simple kernel gave a wrong answer")
+        return "compiled a kernel, and it gave the right answer"
+
+    def _stop(self) -> str:
+        boot = self._client.status().boot_id
+        with self._client.session(self._device) as session:
+            launch = self._prepare(session, "slow", session.alloc(1, np.uint32))
+            launch(1, 10)
+            steps = 1000
+            while (took := min(launch(steps, 10), launch(steps, 10))) < 0.02 and steps < 1 << 28:
+                steps *= 4
+            scaled = min((1 << 31) - 1, int(steps * _SLOW_SECONDS / took))
+            natural = took * scaled / steps
+            began = time.monotonic()
+            try:
+                launch(scaled, _DEADLINE)
+            except SessionTimeout:
+                answered = time.monotonic() - began
+            else:
+                raise _Failed(f"a {natural:.1f} s kernel did not time out at {_DEADLINE} s")
+        released = time.monotonic() - began
+        if self._client.status().boot_id != boot:
+            raise _Failed("the daemon restarted")
+        if self._device.guarded and released > natural * 0.8:
+            raise _Failed(f"a {natural:.1f} s kernel was not stopped early: it was released after {released:.2f} s")
+        fate = "stopped" if self._device.guarded else "left to end by itself"
+        return (
+            f"a {natural:.1f} s kernel was {fate}: answered {(answered - _DEADLINE) * 1e3:.0f} ms and released "
+            f"{(released - _DEADLINE) * 1e3:.0f} ms after its deadline"
+        )
+
+    def _release(self) -> str:
+        size = min(_BALLAST_BYTES, self._device.memory_bytes // 4, self._device.max_buffer_bytes)
+        if self._device.kind != "cpu":
+            return self._release_on_device(size)
+        daemon = psutil.Process(self._client.status().pid)
+        before = daemon.memory_info().rss
+        with self._client.session(self._device) as session:
+            session.alloc(size, np.uint8).fill(1)
+            during = daemon.memory_info().rss - before
+        after = daemon.memory_info().rss - before
+        figures = f"by the OS's count, the daemon grew by {format_bytes(during)} and kept {format_bytes(max(after, 0))}"
+        if during < size * 0.9 or after > size * 0.1:
+            raise _Failed(f"for a buffer of {format_bytes(size)}, {figures}")
+        return figures
+
+    def _release_on_device(self, size: int) -> str:
+        """OpenCL has no figure for free memory, so the proof is to use more in turn than the device has."""
+        rounds = min(self._device.memory_bytes // size + 2, 400)
+        for _ in range(rounds):
+            with self._client.session(self._device) as session:
+                session.alloc(size, np.uint8)
+        if failed := self._client.status().failed_releases:
+            raise _Failed(f"the driver refused {failed} releases")
+        total, memory = format_bytes(rounds * size), format_bytes(self._device.memory_bytes)
+        return f"{rounds} sessions in turn filled {total} on a device of {memory}, and the driver took it all back"
+
+    def _survive(self, name: str, expected: type[ArenadError]) -> str:
+        boot = self._client.status().boot_id
+        with self._client.session(self._device) as session:
+            try:
+                self._prepare(session, name, session.alloc(1, np.uint32))(8, 0.5)
+            except expected:
+                pass
+            else:
+                raise _Failed(f"the device raised no {expected.__name__}")
+        self._answer()
+        restarted = self._client.status().boot_id != boot
+        if restarted and self._device.guarded:
+            raise _Failed("the daemon restarted despite the guard")
+        return f"got {expected.__name__}; the next session worked, {'after a' if restarted else 'with no'} restart"

@@ -1,0 +1,39 @@
+"""How commands fail: one message and an exit status, never a traceback."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from typing import NoReturn
+
+import typer
+
+FAILED = 1
+WRONG_USAGE = 2
+
+
+def fail(message: object, status: int = FAILED) -> NoReturn:
+    print(f"arenad: {message}", file=sys.stderr)
+    raise typer.Exit(status)
+
+
+def require_linux() -> None:
+    if not sys.platform.startswith("linux"):
+        fail("this release runs its daemon on Linux only. The client and `arenad status` work here.")
+
+
+@contextlib.contextmanager
+def reporting_errors() -> Iterator[None]:
+    try:
+        yield
+    except typer.Exit:
+        raise
+    except Exception as error:
+        from arenad.client import ArenadError
+        from arenad.server.core.errors import Unavailable
+        from arenad.server.host.configfile import ConfigError
+
+        if isinstance(error, ConfigError):
+            fail(error, WRONG_USAGE)
+        if isinstance(error, ArenadError | Unavailable):
+            fail(error)
+        raise

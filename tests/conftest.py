@@ -1,0 +1,69 @@
+import contextlib
+import os
+
+os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
+os.environ["GRPC_VERBOSITY"] = "NONE"
+for name in [name for name in os.environ if name.startswith("ARENAD_")]:
+    del os.environ[name]
+
+import shutil  # noqa: E402
+from pathlib import Path  # noqa: E402
+
+import pytest  # noqa: E402
+
+pytest.register_assert_rewrite("harness", "kernels")
+
+from harness import Daemon  # noqa: E402
+from needs import need_pocl  # noqa: E402
+
+
+@pytest.fixture(scope="session")
+def state(tmp_path_factory):
+    """One state folder for all daemons, so that each kernel is compiled once."""
+    return tmp_path_factory.mktemp("state")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def only_pocl(tmp_path_factory):
+    """Tests hang and crash kernels, so no daemon of theirs may see a real GPU's driver."""
+    vendors = tmp_path_factory.mktemp("vendors")
+    for entry in Path("/etc/OpenCL/vendors").glob("pocl*.icd"):
+        shutil.copy(entry, vendors)
+    os.environ["OCL_ICD_VENDORS"] = str(vendors)
+    os.environ.pop("OCL_ICD_FILENAMES", None)
+    os.environ["POCL_DEVICES"] = "pthread"  # PoCL can be built to drive GPUs too.
+
+
+@pytest.fixture(scope="session")
+def shared_daemon(state, only_pocl):
+    with Daemon(state) as daemon:
+        yield daemon
+
+
+@pytest.fixture
+def daemon(shared_daemon):
+    """A daemon with default settings, shared by many tests. Each must leave it empty, and in the same process."""
+    boot_id = shared_daemon.boot_id
+    yield shared_daemon
+    shared_daemon.wait_until_empty()
+    status = shared_daemon.client.status()
+    assert (status.boot_id, status.failed_releases) == (boot_id, 0)
+    assert not shared_daemon.events("command_failed") and not shared_daemon.events("thread_failed")
+
+
+@pytest.fixture
+def start_daemon(state):
+    """Starts a daemon of the test's own, given its config. By default it has only the cpu back end."""
+    with contextlib.ExitStack() as stack:
+
+        def start(config=None, *, state=state, **options):
+            return stack.enter_context(Daemon(state, {"backends": ["cpu"], **(config or {})}, **options))
+
+        yield start
+
+
+@pytest.fixture(params=["cpu:0", "opencl:0"])
+def device(request):
+    if request.param == "opencl:0":
+        need_pocl()
+    return request.param

@@ -1,0 +1,25 @@
+"""System packages that tests need. Without one its tests are skipped, except in CI, where they fail."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+
+def need(present, package):
+    if not present:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs the system package {package}")
+    return present
+
+
+def need_program(name, package):
+    return need(shutil.which(name), package)
+
+
+def need_pocl():
+    return need(next(Path("/etc/OpenCL/vendors").glob("pocl*.icd"), None), "pocl-opencl-icd")
+
+
+def need_oclgrind():
+    return need(next(Path("/usr/lib").glob("oclgrind/liboclgrind-rt-icd.so"), None), "oclgrind")
