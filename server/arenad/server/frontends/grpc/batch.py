@@ -5,13 +5,13 @@ from collections.abc import Callable, Sequence
 from google.protobuf.message import DecodeError
 
 from arenad.server.core.device import Outcome
-from arenad.server.core.errors import InvalidArgument, QuotaExceeded
+from arenad.server.core.errors import InvalidArgument
 from arenad.server.core.kernels import Launch
 from arenad.server.core.session import Session
 from arenad.server.frontends.grpc.messages import read_launch, read_source, write_module
 from arenad.server.measure.timing import Sampling, benchmark
 from arenad.v1 import arenad_pb2 as pb
-from arenad.v1.conventions import CHUNK_BYTES, MAX_COMMANDS
+from arenad.v1.conventions import CHUNK_BYTES
 
 # Launches in a row go to the device together, so many at a time.
 _LAUNCHES_AT_ONCE = 256
@@ -23,17 +23,15 @@ class Batch:
         self._send = send
         self._reply = pb.Reply()
         self._reply_bytes = 0
-        self._parts = bytearray()
+        self._parts: bytearray | None = None  # of a command whose last part has yet to come
         self._launches: list[tuple[int, Launch]] = []
         self._error: pb.Error | None = None
-        self.command = 0  # the ID of the one that is running
+        self.command = 0  # the ID of the latest to begin
 
     def run(self, commands: Sequence[pb.Command]) -> None:
         """Raises the first failure. Once `fail` has been called, does nothing."""
         if self._error:
             return
-        if len(commands) > MAX_COMMANDS:
-            raise QuotaExceeded(f"a request has {len(commands)} commands; the limit is {MAX_COMMANDS}. Use `more`.")
         try:
             for command in commands:
                 self._run(command)
@@ -42,10 +40,10 @@ class Batch:
 
     def fail(self, error: pb.Error) -> None:
         self._error = self._error or error
-        self._parts.clear()
+        self._parts = None
 
     def finish(self) -> None:
-        if self._parts:
+        if self._parts is not None:
             message = "the batch ended in the middle of a command's parts. Set `last` on the final one."
             self.fail(pb.Error(kind=pb.Error.KIND_INVALID_ARGUMENT, message=message, command=self.command))
         if self._error:
@@ -59,7 +57,7 @@ class Batch:
         if action != "launch" or len(self._launches) >= _LAUNCHES_AT_ONCE:
             self._run_launches()
         self.command = command.id
-        if self._parts and action != "part":
+        if self._parts is not None and action != "part":
             raise InvalidArgument("a command came between the parts of another. Send its parts in a row.")
         match action:
             case "launch":
@@ -117,10 +115,11 @@ class Batch:
         self._add(pb.Result(timing=pb.Timing(samples_ms=[seconds * 1e3 for seconds in samples])))
 
     def _assemble(self, part: pb.Part) -> None:
+        self._parts = self._parts or bytearray()
         self._session.check_incoming(len(self._parts) + len(part.data))
         self._parts += part.data
         if part.last:
-            whole, self._parts = self._parts, bytearray()
+            whole, self._parts = self._parts, None
             try:
                 command = pb.Command.FromString(bytes(whole))
             except DecodeError:

@@ -9,13 +9,14 @@ from google.protobuf.message import DecodeError
 from structlog.typing import FilteringBoundLogger
 
 from arenad.server.core.ending import Ending, Reason
-from arenad.server.core.errors import InvalidArgument, Refusal, SessionEnded
+from arenad.server.core.errors import InvalidArgument, QuotaExceeded, Refusal, SessionEnded
 from arenad.server.core.session import Session
 from arenad.server.core.sessions import Sessions
 from arenad.server.core.watchdog import Watchdog
 from arenad.server.frontends.grpc.batch import Batch
 from arenad.server.frontends.grpc.messages import write_ending, write_error
 from arenad.v1 import arenad_pb2 as pb
+from arenad.v1.conventions import MAX_COMMANDS
 
 # For a client to send its first request, and to take its last reply.
 _PATIENCE = 10.0
@@ -86,25 +87,35 @@ class Conversation:
         identity = pb.SessionId(boot_id=boot_id, number=session.number)
         self._send(pb.Reply(opened=pb.Opened(id=identity, launch_timeout=session.timeouts.launch), done=True))
         batch = Batch(session, self._send)
+        in_batch = False
         for data in requests:
-            more = close = False
-            try:
-                request = _parse(data)
-                more, close = request.more, request.close
-                if request.HasField("open"):
-                    raise InvalidArgument("this stream already has a session. Open another stream for another.")
-                batch.run(request.commands)
-            except SessionEnded:
-                raise
-            except Exception as error:
-                batch.fail(self._explain(error, batch.command))
-            if close:
-                if request.commands:
+            request = self._run(data, batch)
+            if request.close:
+                if in_batch or request.commands:
                     batch.finish()
                 session.lifecycle.close()
                 return
-            if not more:
+            if not (in_batch := request.more):
                 batch.finish()
+
+    def _run(self, data: bytes, batch: Batch) -> pb.Request:
+        """A request that cannot be decoded comes back empty, so it ends its batch."""
+        request = pb.Request()
+        try:
+            request = _parse(data)
+            if request.HasField("open"):
+                raise InvalidArgument("this stream already has a session. Open another stream for another.")
+            if (count := len(request.commands)) > MAX_COMMANDS:
+                raise QuotaExceeded(f"a request has {count} commands; the limit is {MAX_COMMANDS}. Use `more`.")
+        except Refusal as error:
+            batch.fail(write_error(error))
+        try:
+            batch.run(request.commands)
+        except SessionEnded:
+            raise
+        except Exception as error:
+            batch.fail(self._explain(error, batch.command))
+        return request
 
     def _explain(self, error: Exception, command: int) -> pb.Error:
         if not isinstance(error, Refusal):
