@@ -1,8 +1,8 @@
 """The guard's real source on 64-bit Arm Linux, with each page size that such a kernel can have.
 
 On another processor this runs under qemu-user, which checks the assembly, the calling convention, the signal frames
-and the page arithmetic. It cannot show Arm's weak memory ordering or its caches, a real kernel's signal delivery, any
-timing, or the real PoCL. Nor does the Python side of the daemon run on Arm here.
+and the page arithmetic. It cannot show Arm's weak memory ordering or its caches, a real kernel's signal delivery or its
+large pages (arm/driver.c imitates their alignment), any timing, or the real PoCL. Nor does any Python run on Arm here.
 """
 
 import contextlib
@@ -41,7 +41,7 @@ def built(tmp_path_factory):
     shared = ["-O2", "-shared", "-fPIC", "-pthread", "-fstack-clash-protection"]
     for arguments in (
         compiler_arguments(ARM, folder / "guard.so"),
-        ["-O2", "-pthread", SOURCES / "driver.c", "-o", "driver", "-ldl"],
+        ["-O2", "-pthread", "-rdynamic", SOURCES / "driver.c", "-o", "driver", "-ldl"],
         [*shared, "-U_FORTIFY_SOURCE", SOURCES / "kernels.c", "-o", "kernels.so"],
         [*shared, "-Wl,-z,relro,-z,now", SOURCES / "pocl.c", "-o", "libpocl.so", "-ldl"],
         [*shared, SOURCES / "work_groups.c", "-o", "work_groups.so"],

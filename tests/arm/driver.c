@@ -8,6 +8,7 @@
  */
 #define _GNU_SOURCE
 #include <dlfcn.h>
+#include <errno.h>
 #include <pthread.h>
 #include <semaphore.h>
 #include <stdatomic.h>
@@ -15,6 +16,8 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/resource.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 typedef unsigned long word;
 
@@ -26,6 +29,17 @@ struct call {
 static struct call started;
 static sem_t has_work;
 static atomic_int busy;
+
+/* qemu goes on taking 4 KiB pieces whatever page size it reports, so these hold the guard to a real kernel's rule. */
+static int on_whole_pages(long number, void *start, size_t size, int flags) {
+    word page = getpagesize();
+    if ((word)start % page) return errno = EINVAL, -1;
+    return syscall(number, start, (size + page - 1) / page * page, flags);
+}
+
+int mprotect(void *start, size_t size, int access) { return on_whole_pages(SYS_mprotect, start, size, access); }
+int madvise(void *start, size_t size, int advice) { return on_whole_pages(SYS_madvise, start, size, advice); }
+int munmap(void *start, size_t size) { return on_whole_pages(SYS_munmap, start, size, 0); }
 
 static char *next_token(void) { return strtok(NULL, " \n"); }
 
