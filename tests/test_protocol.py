@@ -19,6 +19,7 @@ from arenad.v1 import arenad_pb2 as pb
 from arenad.v1.arenad_pb2_grpc import ArenadStub
 from harness import TOKEN, Daemon, MiB, wait_for, wait_until_quiet
 from kernels import source_for
+from needs import need_pocl
 
 AUTH = (("authorization", f"Bearer {TOKEN}"),)
 PATIENCE = 120
@@ -661,3 +662,12 @@ def test_malformed_compiles_get_typed_errors_and_leave_nothing_behind(small_wire
     requests = (mutate_fields(rng, compile_(4, "#error stop")) for _ in range(80))
     answers = send_malformed(small_wire, "cpu:0", requests)
     assert answers[INVALID] and answers[QUOTA] and answers[pb.Error.KIND_COMPILE_ERROR]
+
+
+def test_the_largest_grid_costs_no_restart(small_wire):
+    """PoCL goes through every block that is left, even of a kernel that was stopped."""
+    need_pocl()
+    stream = small_wire.session("opencl:0")
+    stream.do(allocate(1, 4), compile_(2, source_for("opencl:0")))
+    reply = stream.ask(launch(2, "endless", pb.Argument(buffer=1), grid=[2**31 - 1], block=[1], timeout=0.1))
+    assert reply.error.kind == pb.Error.KIND_LAUNCH_ERROR or reply.ended.reason == "launch_timeout"
