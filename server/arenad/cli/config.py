@@ -1,17 +1,17 @@
 """`arenad config`."""
 
 import json
+import sys
 from pathlib import Path
 
-from arenad.server.host.config import Config
+from arenad.server.host.config import config_schema
 from arenad.server.host.configfile import load_config
 
 
 def check_file(path: Path) -> None:
-    print(load_config(path).model_dump_json(indent=2))
+    # UTF-8 whatever the locale, since the output is itself a config file.
+    sys.stdout.buffer.write(load_config(path).model_dump_json(indent=2).encode() + b"\n")
 
 
 def print_schema() -> None:
-    print(
-        json.dumps({"$schema": "https://json-schema.org/draft/2020-12/schema", **Config.model_json_schema()}, indent=2)
-    )
+    print(json.dumps(config_schema(), indent=2))

@@ -29,6 +29,14 @@ def _names(value: object, everything: str) -> str | list[str]:
     return list(dict.fromkeys(name.strip().lower() for name in names))
 
 
+class Conflict(ValueError):
+    """Keys of one section disagree. `key` is the one to point at."""
+
+    def __init__(self, key: str, text: str) -> None:
+        super().__init__(text)
+        self.key = key
+
+
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
@@ -68,9 +76,7 @@ class Timeouts(Section):
         if self.launch is None or self.launch_max is None or self.launch <= self.launch_max:
             return self
         if "launch" in self.model_fields_set:
-            raise ValueError(
-                f"launch ({self.launch:g} s) is above launch_max ({self.launch_max:g} s). Raise launch_max."
-            )
+            raise Conflict("launch", f"{self.launch:g} s is above launch_max ({self.launch_max:g} s). Raise that too.")
         return self.model_copy(update={"launch": self.launch_max})
 
 
@@ -93,14 +99,19 @@ class Tls(Section):
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
-        if bool(self.cert) != bool(self.key) or (self.client_ca and not self.cert):
-            raise ValueError("TLS needs both cert and key. Set both, or none of cert, key and client_ca.")
+        given = [key for key in ("cert", "key", "client_ca") if getattr(self, key)]
+        if given and not (self.cert and self.key):
+            raise Conflict(given[0], "TLS needs both cert and key. Set both, or none of cert, key and client_ca.")
         return self
 
 
 class Log(Section):
-    level: Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(_lower)] = "info"
-    format: Annotated[Literal["auto", "console", "json"], BeforeValidator(_lower)] = "auto"
+    level: Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(_lower)] = _default(
+        "info", "The least severe events to log."
+    )
+    format: Annotated[Literal["auto", "console", "json"], BeforeValidator(_lower)] = _default(
+        "auto", "auto: console on a terminal, else JSON lines."
+    )
     file: File | None = _default(None, "Appended to. null: standard error.")
 
 
@@ -124,9 +135,11 @@ class Config(Section):
 
     version: Count = _default(1, "Of this file's format.")
     listen: HostPort = _default(DEFAULT_ADDRESS, "HOST:PORT. Port 0 picks a free one.")
-    backends: Literal["auto"] | list[Literal["cuda", "opencl", "cpu"]] = "auto"
-    devices: Literal["all"] | list[str] = "all"
-    guard: Literal["auto", "off"] = "auto"
+    backends: Literal["auto"] | list[Literal["cuda", "opencl", "cpu"]] = _default(
+        "auto", "auto: whichever work. One that is listed by name must work."
+    )
+    devices: Literal["all"] | list[str] = _default("all", "all, or a list of IDs or UUIDs.")
+    guard: Literal["auto", "off"] = _default("auto", "auto: on for each device where its self-test passes.")
     limits: Limits = Field(default_factory=Limits)
     timeouts: Timeouts = Field(default_factory=Timeouts)
     audit: Audit = Field(default_factory=Audit)
@@ -157,3 +170,22 @@ class Config(Section):
     def _off_as_yaml_writes_it(cls, value: object) -> object:
         """To YAML 1.1 tools `off` is a boolean, so a file that has passed through one says `false`."""
         return "off" if str(value).lower() in ("false", "no") else _lower(value)
+
+
+def config_schema() -> dict[str, Any]:
+    """Of the file as people write it, which is looser than the settings that it gives."""
+    schema = Config.model_json_schema()
+    for section in (schema, *schema["$defs"].values()):
+        section["type"] = ["object", "null"]
+    keys = schema["properties"]
+    backend = f"({'|'.join(BACKENDS)})"
+    keys["backends"]["anyOf"] = [
+        {"const": "auto"},
+        {"type": "array", "items": {"enum": list(BACKENDS)}, "minItems": 1},
+        {"type": "string", "pattern": f"^{backend}( *, *{backend})*$"},
+    ]
+    keys["devices"]["anyOf"] = [{"type": "string"}, {"type": "array", "items": {"type": "string"}, "minItems": 1}]
+    keys["guard"] |= {"type": ["string", "boolean"], "enum": ["auto", "off", False]}
+    keys["version"]["maximum"] = 1
+    schema["$defs"]["Tvm"]["properties"]["key"]["type"] = ["string", "number", "null"]
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}

@@ -2,13 +2,14 @@
 
 import codecs
 import difflib
+import re
 from pathlib import Path
 
 import yaml
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from arenad.server.host.config import Config, Section
+from arenad.server.host.config import Config, Conflict, Section
 
 # UTF-32 comes first, since its mark begins like that of UTF-16.
 _MARKS = {
@@ -18,6 +19,12 @@ _MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
 }
 _MOST_BYTES = 1 << 20
+# For a line that is not valid YAML.
+_HINTS = {
+    r"^[^#]*\t": "Use spaces, not tabs.",
+    r"^```": "Remove the ``` lines.",
+    r": +\[[\da-fA-F:]+\]:\d": 'Put quotes round an IPv6 address: "[::1]:7451".',
+}
 
 
 class ConfigError(Exception):
@@ -48,7 +55,8 @@ def _parse(path: Path) -> yaml.Node | None:
         node: yaml.Node | None = yaml.compose(text, yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        hint = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
+        written = "".join(text.split("\n")[line - 1 : line])
+        hint = next((f" {hint}" for pattern, hint in _HINTS.items() if re.search(pattern, written)), "")
         problem = " ".join(filter(None, (error.context, error.problem)))
         raise ConfigError(f"{path}:{line}: this is not valid YAML: {problem}.{hint}") from None
     except yaml.reader.ReaderError as error:
@@ -84,15 +92,14 @@ class _Reader:
             return {}
         if not isinstance(node, yaml.MappingNode):
             what = ".".join(parents) or "the file"
-            raise self._error(
-                node, f"{what} must hold `key: value` lines, with keys of: {', '.join(model.model_fields)}."
-            )
+            keys = ", ".join(model.model_fields)
+            raise self._error(node, f"{what} must hold `key: value` lines, with a space after the colon. Keys: {keys}.")
         values: dict[str, object] = {}
         for key_node, value_node in node.value:
             key = key_node.value if isinstance(key_node, yaml.ScalarNode) else "?"
             place = (*parents, key)
             if key not in model.model_fields:
-                raise self._error(key_node, f"unknown key {'.'.join(place)!r}. Did you mean {_nearest(place)!r}?")
+                raise self._error(key_node, _unknown(place))
             if key in values:
                 first = self._lines[place]
                 raise self._error(key_node, f"{'.'.join(place)!r} is repeated; line {first} has it too. Keep one.")
@@ -103,10 +110,14 @@ class _Reader:
 
     def explain(self, problem: ErrorDetails) -> str:
         place = tuple(map(str, problem["loc"]))
+        if isinstance(cause := problem.get("ctx", {}).get("error"), Conflict):
+            place += (cause.key,)
         while place and place not in self._lines:
             place = place[:-1]
         text = problem["msg"].removeprefix("Value error, ")
-        if problem["type"] != "value_error":
+        if problem["input"] is None:
+            text = "it cannot be empty or null. Write a value, or remove the key to get its default."
+        elif problem["type"] != "value_error":
             text = f"{problem['input']!r} is not valid. {text.replace('Input', 'It')}."
         return f"{self._path}:{self._lines.get(place, 1)}: {'.'.join(place)}: {text}"
 
@@ -130,7 +141,16 @@ def _section_type(model: type[Section], key: str) -> type[Section] | None:
     return kind if isinstance(kind, type) and issubclass(kind, Section) else None
 
 
-def _nearest(place: tuple[str, ...]) -> str:
+def _unknown(place: tuple[str, ...]) -> str:
+    nearest = _nearest((*place[:-1], *place[-1].split(".")))
+    text = f"unknown key {'.'.join(place)!r}. Did you mean {'.'.join(nearest)!r}?"
+    if nearest[:-1] == place[:-1]:
+        return text
+    where = f"indented, under `{nearest[0]}:`" if nearest[1:] else "with no indent"
+    return f"{text} Write `{nearest[-1]}:` {where}."
+
+
+def _nearest(place: tuple[str, ...]) -> tuple[str, ...]:
     """Also finds a key that is spelt right but sits in the wrong section."""
     places: list[tuple[str, ...]] = []
     for key in Config.model_fields:
@@ -141,4 +161,4 @@ def _nearest(place: tuple[str, ...]) -> str:
         spelling = difflib.SequenceMatcher(None, place[-1][:100].lower(), other[-1]).ratio()
         return spelling + (0.15 if other[:-1] == place[:-1] else 0)
 
-    return ".".join(max(places, key=likeness))
+    return max(places, key=likeness)

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated
 
@@ -10,7 +11,8 @@ from pydantic import AfterValidator, BeforeValidator, PlainSerializer, PlainVali
 from arenad.server.core.policy import Share
 from arenad.v1.conventions import Address
 
-_QUANTITY = re.compile(r"\+?((?:\d[\d_]*\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*([a-zµ%]*)", re.ASCII | re.IGNORECASE)
+_NUMBER = r"\+?((?:\d[\d_]*(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?)\s*"
+_QUANTITY = re.compile(_NUMBER + "([a-zµ%]*)", re.ASCII | re.IGNORECASE)
 _BYTES = {"": 1, "b": 1} | {
     f"{prefix}{suffix}": base ** (power + 1)
     for power, prefix in enumerate("kmgt")
@@ -26,17 +28,18 @@ def _split(value: object) -> tuple[float, str]:
     return (number, found[2].lower()) if found and number < 1e18 else (math.nan, "")
 
 
-def _size(value: object) -> int:
+def _size(value: object, *, examples: str = "512MiB or 2 GB") -> int:
     number, unit = _split(value)
-    if unit not in _BYTES or not number * _BYTES[unit] >= 1:
-        raise ValueError(f"{value!r} is not a size. Write a number of bytes above 0, or one such as 512MiB or 2 GB.")
+    # Nobody means a byte and a half: the unit is missing.
+    if unit not in _BYTES or not number * _BYTES[unit] >= 1 or (_BYTES[unit] == 1 and not number.is_integer()):
+        raise ValueError(f"{value!r} is not a size. Write a whole number of bytes above 0, or one such as {examples}.")
     return round(number * _BYTES[unit])
 
 
 def _memory(value: object) -> int | Share:
     number, unit = _split(value)
     if unit != "%":
-        return _size(value)
+        return _size(value, examples="512MiB, 2 GB or 50%")
     if not 0 < number <= 100:
         raise ValueError(f"{value!r} is not a share of the device. Write more than 0% and at most 100%.")
     return Share(number)
@@ -69,6 +72,8 @@ def _address(value: object) -> Address:
 
 
 def _beside_config(path: Path, info: ValidationInfo) -> Path:
+    if not path.name or "\0" in str(path):
+        raise ValueError("this is not a file's name. Write one, or null for none.")
     folder: Path = info.context or Path.cwd()
     try:
         return folder / path.expanduser()
@@ -76,18 +81,29 @@ def _beside_config(path: Path, info: ValidationInfo) -> Path:
         raise ValueError(f"there is no home folder for {path.parts[0]}.") from None
 
 
-def _quantity(example: str) -> WithJsonSchema:
-    return WithJsonSchema({"type": ["number", "string"], "minimum": 0, "examples": [example]})
+def _quantity(example: str, units: Iterable[str]) -> WithJsonSchema:
+    # A schema's patterns have no flag to ignore case.
+    spellings = ("".join(f"[{c}{c.upper()}]" if "a" <= c <= "z" else c for c in unit) for unit in units if unit)
+    pattern = f"^{_NUMBER}({'|'.join(spellings)})?$"
+    return WithJsonSchema({"type": ["number", "string"], "minimum": 0, "pattern": pattern, "examples": [example]})
 
 
 def _show_memory(amount: int | Share) -> int | str:
-    return f"{amount.percent:g}%" if isinstance(amount, Share) else amount
+    return f"{amount.percent:.15g}%" if isinstance(amount, Share) else amount
 
 
-Size = Annotated[int, BeforeValidator(_size), _quantity("512MiB")]
-Memory = Annotated[int | Share, PlainValidator(_memory), PlainSerializer(_show_memory), _quantity("50%")]
-Duration = Annotated[float, BeforeValidator(_duration), _quantity("10s")]
-Pause = Annotated[float, BeforeValidator(_pause), _quantity("5s")]
+def _show_address(address: Address) -> str:
+    return str(address)
+
+
+Size = Annotated[int, BeforeValidator(_size), _quantity("512MiB", _BYTES)]
+Memory = Annotated[
+    int | Share, PlainValidator(_memory), PlainSerializer(_show_memory), _quantity("50%", [*_BYTES, "%"])
+]
+Duration = Annotated[float, BeforeValidator(_duration), _quantity("10s", _SECONDS)]
+Pause = Annotated[float, BeforeValidator(_pause), _quantity("5s", _SECONDS)]
 Count = Annotated[int, BeforeValidator(_count), WithJsonSchema({"type": "integer", "minimum": 1})]
-HostPort = Annotated[Address, PlainValidator(_address), PlainSerializer(str), WithJsonSchema({"type": "string"})]
+HostPort = Annotated[
+    Address, PlainValidator(_address), PlainSerializer(_show_address), WithJsonSchema({"type": "string"})
+]
 File = Annotated[Path, AfterValidator(_beside_config)]
