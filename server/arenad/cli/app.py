@@ -1,11 +1,12 @@
 """The commands and their options."""
 
+import signal
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from arenad.cli.exits import reporting_errors, require_linux
+from arenad.cli.exits import exit_on, reporting_errors, require_linux
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 config_app = typer.Typer(no_args_is_help=True, help="Check a config file, or print its schema.")
@@ -15,6 +16,10 @@ ConfigOption = Annotated[
     Path | None, typer.Option("--config", envvar="ARENAD_CONFIG", metavar="FILE", help="The YAML config file.")
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def _pem_option(what: str) -> Any:
+    return typer.Option(metavar="FILE", exists=True, dir_okay=False, help=what)
 
 
 def _print_version(asked: bool) -> None:
@@ -41,6 +46,8 @@ def serve(
 ) -> None:
     """Run the daemon in the foreground, until SIGTERM or Ctrl-C."""
     require_linux()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        exit_on(number, 0)  # until the supervisor takes them over
     from arenad.cli.serve import run
 
     with reporting_errors():
@@ -49,12 +56,14 @@ def serve(
 
 @app.command()
 def status(
-    address: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Default: ARENAD_ADDRESS, or local.")] = None,
+    address: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="Default: ARENAD_ADDRESS, or else 127.0.0.1:7451.")
+    ] = None,
     as_json: JsonOption = False,
     watch: Annotated[bool, typer.Option("--watch", help="Refresh every second, until Ctrl-C.")] = False,
-    ca: Annotated[Path | None, typer.Option(metavar="FILE", help="The daemon's CA, for TLS.")] = None,
-    cert: Annotated[Path | None, typer.Option(metavar="FILE", help="This client's certificate.")] = None,
-    key: Annotated[Path | None, typer.Option(metavar="FILE", help="Its private key.")] = None,
+    ca: Annotated[Path | None, _pem_option("The daemon's CA, for TLS.")] = None,
+    cert: Annotated[Path | None, _pem_option("This client's certificate.")] = None,
+    key: Annotated[Path | None, _pem_option("Its private key.")] = None,
 ) -> None:
     """Show a daemon's devices, its sessions and what each holds."""
     from arenad.cli.status import run
@@ -63,7 +72,7 @@ def status(
         run(address, as_json, watch, ca, cert, key)
 
 
-@app.command()
+@app.command(short_help="Show which back ends work, and test each device.")
 def doctor(
     config: ConfigOption = None,
     as_json: JsonOption = False,
@@ -79,7 +88,7 @@ def doctor(
         run(config, as_json, destructive)
 
 
-@app.command()
+@app.command(short_help="Tune a matrix multiply on a private daemon.")
 def demo() -> None:
     """Tune a matrix multiply on a private daemon, bad candidates included."""
     require_linux()

@@ -1,10 +1,12 @@
 """`arenad doctor`: tries each device through a private daemon."""
 
+import contextlib
 import json
 import platform
 import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,7 @@ from arenad.cli.exits import fail
 from arenad.cli.private import private_daemon
 from arenad.cli.tables import make_table
 from arenad.client import ArenadError, Buffer, Client, Device, KernelFault, Session, SessionTimeout
+from arenad.server.core.errors import Unavailable
 from arenad.server.core.units import format_bytes
 from arenad.server.host.configfile import load_config
 
@@ -32,11 +35,16 @@ _HEADS = {
 # How long the slow kernel would run: well under the two seconds after which Windows resets a GPU.
 _SLOW_SECONDS = 0.6
 _DEADLINE = 0.05
+_STOP_ATTEMPTS = 3
 _BALLAST_BYTES = 256 << 20
 
 
 class _Failed(Exception):
     pass
+
+
+class _Mistimed(_Failed):
+    """Other work on the machine can cause this too."""
 
 
 @dataclass(frozen=True)
@@ -49,14 +57,19 @@ class Check:
 def run(path: Path | None, as_json: bool, destructive: bool) -> None:
     config = load_config(path)
     settings = config.model_dump(mode="json", include={"backends", "devices", "guard"})
-    with private_daemon(settings) as daemon:
-        status = daemon.client.status()
-        checks = {device.id: _Examination(daemon.client, device).run(destructive) for device in status.devices}
+    about = {"version": version("arenad"), "platform": f"{platform.platform()}, Python {platform.python_version()}"}
+    try:
+        with private_daemon(settings) as daemon:
+            status = daemon.client.status()
+            checks = {device.id: _Examination(daemon.client, device).run(destructive) for device in status.devices}
+    except Unavailable as error:
+        if as_json:
+            print(json.dumps({"ok": False, **about, "backends": {}, "devices": [], "error": str(error)}, indent=2))
+        raise
     working = {device.id.partition(":")[0] for device in status.devices}
     report: dict[str, Any] = {
         "ok": all(check.ok for results in checks.values() for check in results),
-        "version": status.version,
-        "platform": f"{platform.platform()}, Python {platform.python_version()}",
+        **about,
         "backends": {name: {"ok": True, "detail": "works"} for name in sorted(working)}
         | {name: {"ok": False, "detail": why} for name, why in status.unavailable.items()},
         "devices": [
@@ -86,6 +99,8 @@ def _show(report: dict[str, Any]) -> None:
     for device in report["devices"]:
         console.print(f"\n{device['id']}: {device['name']}", style="bold")
         console.print(f"{format_bytes(device['memory_bytes'])}, {device['architecture']}, {device['driver_version']}")
+        if device["uuid"]:
+            console.print(f"UUID {device['uuid']}")
         console.print(device["on_timeout"])
         rows = [[check["name"], "ok" if check["ok"] else "FAILED", check["detail"]] for check in device["checks"]]
         console.print(make_table(["check", "", ""], rows))
@@ -131,6 +146,12 @@ class _Examination:
         return "compiled a kernel, and it gave the right answer"
 
     def _stop(self) -> str:
+        for _ in range(_STOP_ATTEMPTS - 1):
+            with contextlib.suppress(_Mistimed):
+                return self._stop_once()
+        return self._stop_once()
+
+    def _stop_once(self) -> str:
         boot = self._client.status().boot_id
         with self._client.session(self._device) as session:
             launch = self._prepare(session, "slow", session.alloc(1, np.uint32))
@@ -146,12 +167,12 @@ class _Examination:
             except SessionTimeout:
                 answered = time.monotonic() - began
             else:
-                raise _Failed(f"a {natural:.1f} s kernel did not time out at {_DEADLINE} s")
+                raise _Mistimed(f"a {natural:.1f} s kernel did not time out at {_DEADLINE} s")
         released = time.monotonic() - began
         if self._client.status().boot_id != boot:
             raise _Failed("the daemon restarted")
         if self._device.guarded and released > natural * 0.8:
-            raise _Failed(f"a {natural:.1f} s kernel was not stopped early: it was released after {released:.2f} s")
+            raise _Mistimed(f"a {natural:.1f} s kernel was not stopped early: it was released after {released:.2f} s")
         fate = "stopped" if self._device.guarded else "left to end by itself"
         return (
             f"a {natural:.1f} s kernel was {fate}: answered {(answered - _DEADLINE) * 1e3:.0f} ms and released "

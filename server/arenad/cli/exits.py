@@ -1,6 +1,7 @@
 """How commands fail: one message and an exit status, never a traceback."""
 
 import contextlib
+import signal
 import sys
 from collections.abc import Iterator
 from typing import NoReturn
@@ -14,6 +15,11 @@ WRONG_USAGE = 2
 def fail(message: object, status: int = FAILED) -> NoReturn:
     print(f"arenad: {message}", file=sys.stderr)
     raise typer.Exit(status)
+
+
+def exit_on(number: signal.Signals, status: int) -> None:
+    """Makes the signal unwind the stack, so that folders and processes are cleaned up."""
+    signal.signal(number, lambda *_: sys.exit(status))
 
 
 def require_linux() -> None:

@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-import os
+import re
 import time
 from dataclasses import asdict
 from pathlib import Path
@@ -13,18 +13,19 @@ from rich.text import Text
 
 from arenad.cli.exits import WRONG_USAGE, fail
 from arenad.cli.tables import make_table
-from arenad.client import Client, InvalidArgument, ServerUnavailable, Status, connect
+from arenad.client import ArenadError, Client, InvalidArgument, ServerUnavailable, Status, connect
 from arenad.server.core.units import format_bytes, plural
 
 
 def run(address: str | None, as_json: bool, watch: bool, ca: Path | None, cert: Path | None, key: Path | None) -> None:
+    if bool(cert) != bool(key):
+        fail("--cert and --key go together. Give both, or neither.", WRONG_USAGE)
     try:
         client = connect(address, ca=ca, cert=cert, key=key)
     except InvalidArgument as error:
-        fail(
-            f"{'--address' if address or 'ARENAD_ADDRESS' not in os.environ else 'ARENAD_ADDRESS'}: {error}",
-            WRONG_USAGE,
-        )
+        fail(f"{'--address' if address else 'ARENAD_ADDRESS'}: {error}", WRONG_USAGE)
+    except ArenadError as error:
+        fail(_with_options(str(error)))
     with client:
         if watch:
             with contextlib.suppress(KeyboardInterrupt):
@@ -33,6 +34,11 @@ def run(address: str | None, as_json: bool, watch: bool, ca: Path | None, cert: 
             print(json.dumps(asdict(client.status()), indent=2))
         else:
             Console().print(_render(client.address, client.status()))
+
+
+def _with_options(advice: str) -> str:
+    """The client's advice names Python's keywords, which are of no use in a shell."""
+    return re.sub(r"\b(ca|cert|key)=", r"--\1", advice.replace("Pass token=, or set", "Set"))
 
 
 def _watch(client: Client, as_json: bool) -> None:
