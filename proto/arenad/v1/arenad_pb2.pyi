@@ -50,7 +50,7 @@ class Request(google.protobuf.message.Message):
     """Ends the session after this request's commands."""
     @property
     def open(self) -> global___Open:
-        """In the first request, and in no other."""
+        """Alone in the first request, and in no other."""
 
     @property
     def commands(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Command]:

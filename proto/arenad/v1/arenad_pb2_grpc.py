@@ -89,6 +89,9 @@ class ArenadServicer(object):
         Commands run in order. The first that fails stops its batch: the rest are skipped, up to and including the request
         that has no `more`. Keep reading while you send a long batch, since its results flow back as they are made.
 
+        Half-closing the stream ends the session as a "disconnect", after the commands already sent. A stream is cancelled
+        if it sends no first request, or does not take its last reply, within 10 seconds.
+
         Reply{ended} can also come at any other moment, in place of `done` or while nothing is pending: at a deadline,
         after a fault, at shutdown. It is always the last reply. The stream ends once the session's arena is released.
         """

@@ -4,9 +4,11 @@ import importlib.util
 import os
 import shutil
 import subprocess
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
 from arenad.server.backends.compiling.job import MAX_LOG_BYTES, shorten_log
 
@@ -28,19 +30,28 @@ class Compiler:
         environment = {**os.environ, "TMPDIR": str(folder), "LC_ALL": "C"}
         if self.zig_cache:
             environment |= {"ZIG_GLOBAL_CACHE_DIR": self.zig_cache, "ZIG_LOCAL_CACHE_DIR": str(folder / "zig")}
-        with subprocess.Popen(
+        process = subprocess.Popen(
             [*self.command, *arguments],
             cwd=folder,
             env=environment,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
-        ) as process:
-            assert process.stdout
-            log = process.stdout.read(MAX_LOG_BYTES + 1)
-            while process.stdout.read(1 << 16):
-                pass
-        return process.returncode, shorten_log(log.decode(errors="replace"))
+        )
+        log = bytearray()
+        reader = threading.Thread(target=_read_start, args=[process.stdout, log], daemon=True)
+        reader.start()
+        # What a killed compiler had started may live on, and hold the pipe open.
+        if (status := process.wait()) >= 0:
+            reader.join()
+        return status, shorten_log(log.decode(errors="replace"))
+
+
+def _read_start(pipe: IO[bytes], log: bytearray) -> None:
+    with pipe:
+        log += pipe.read(MAX_LOG_BYTES + 1)
+        while pipe.read(1 << 16):
+            pass
 
 
 def find_compilers(language: str, cache: Path) -> list[Compiler]:

@@ -179,7 +179,10 @@ class Lifecycle:
     def end(self, reason: Reason, why: str, *, poisoned: bool = False) -> None:
         """Begins the teardown and returns at once. The first reason stands."""
         if self._claim(reason, why, poisoned):
-            _in_background("teardown", self._tear_down)
+            try:
+                _in_background("teardown", self._tear_down)
+            except RuntimeError:
+                self._owner.restart(self._number, "no thread could be started for the teardown.")
 
     def close(self) -> None:
         """The client's own ending, on its own thread, outside any command."""

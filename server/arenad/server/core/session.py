@@ -12,7 +12,7 @@ from arenad.server.core.arena import Arena, Kind, Slot
 from arenad.server.core.checks import check_launch, check_seconds, check_size, check_source, shorter
 from arenad.server.core.device import Buffer, Build, Module, Outcome, Patience, Queue, Run, Value
 from arenad.server.core.ending import Reason
-from arenad.server.core.errors import InvalidArgument, KernelFault, Poisoned, QuotaExceeded, Refusal, SessionEnded
+from arenad.server.core.errors import InvalidArgument, KernelFault, Poisoned, QuotaExceeded, SessionEnded
 from arenad.server.core.kernels import BufferArgument, Launch, Signature, Source
 from arenad.server.core.lifecycle import Lifecycle, Station
 from arenad.server.core.notes import InFlight
@@ -26,8 +26,9 @@ T = TypeVar("T")
 _MODULE_ALLOWANCE = 1 << 20
 _FRAMING_ALLOWANCE = 1 << 20
 _MAX_UNSENT_OUTPUT = 256 << 10
-# A batch of launches gives way to other sessions after this long.
-_TIME_SLICE = 0.05
+# A batch of launches, and a measurement, give way to other sessions after this long.
+_LAUNCHING_SLICE = 0.05
+_MEASURING_SLICE = 1.0
 
 
 @dataclass(frozen=True)
@@ -177,7 +178,9 @@ class Session:
             if run := loaded.module.initializer():
                 ready = self._ready(run, loaded, "the module's constructor", self.timeouts.launch)
                 self._in_turn(lambda: self._execute(ready))
-        except (Refusal, OSError):
+        except (SessionEnded, Poisoned):
+            raise  # The teardown releases it, once nothing runs.
+        except Exception:
             arena.close()
             raise
         self._modules[handle] = loaded
@@ -204,16 +207,21 @@ class Session:
                 while waiting:
                     self._in_turn(lambda: self._execute_slice(waiting, outcomes))
 
-    def measure(self, launch: Launch, sample: Callable[[Callable[[], float]], T]) -> T:
-        """Gives `sample` a quiet device, and a function that runs the kernel once and returns its time in seconds."""
+    def measure(self, launch: Launch, sample: Callable[[Callable[[], float], Callable[[], bool]], bool]) -> None:
+        """Calls `sample` on a quiet device until it returns true.
+
+        It gets a function that runs the kernel once and returns its seconds, and one that says when it must return
+        so that other sessions get their turn.
+        """
         with self.lifecycle.command():
             ready = self._prepare(launch)
 
-            def work() -> T:
+            def work() -> bool:
                 with self._turns.measuring():
-                    return sample(lambda: self._execute(ready).seconds)
+                    return sample(lambda: self._execute(ready).seconds, self._time_slice(_MEASURING_SLICE))
 
-            return self._in_turn(work)
+            while not self._in_turn(work):
+                pass
 
     def take_output(self) -> str:
         """What kernels have printed since the last call."""
@@ -262,11 +270,15 @@ class Session:
             return turns[0].result()
 
     def _execute_slice(self, waiting: deque[_Ready], outcomes: list[Outcome]) -> None:
-        until = time.monotonic() + _TIME_SLICE
+        must_give_way = self._time_slice(_LAUNCHING_SLICE)
         while waiting:
             outcomes.append(self._execute(waiting.popleft()))
-            if self._turns.contended and time.monotonic() > until:
+            if must_give_way():
                 return
+
+    def _time_slice(self, seconds: float) -> Callable[[], bool]:
+        until = time.monotonic() + seconds
+        return lambda: self._turns.contended and time.monotonic() > until
 
     def _execute(self, ready: _Ready) -> Outcome:
         lifecycle, loaded = self.lifecycle, ready.loaded

@@ -62,7 +62,7 @@ class Turns:
 
     @property
     def contended(self) -> bool:
-        return bool(self._queue)
+        return bool(self._queue or self._held_back)
 
     def submit(self, work: Callable[[], T]) -> Turn[T]:
         turn = Turn(work)

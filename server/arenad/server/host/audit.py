@@ -2,6 +2,8 @@
 
 import contextlib
 import gc
+import math
+import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
@@ -12,12 +14,14 @@ from arenad.server import system
 from arenad.server.core.arena import Holdings
 from arenad.server.core.policy import bytes_of
 from arenad.server.core.sessions import Sessions
+from arenad.server.core.units import format_bytes
 from arenad.server.host import config
 
 Figures = Mapping[str, int]
 
 # With sessions open, figures are rough and a restart costs those sessions, so growth must be this many times its limit.
 _BUSY_FACTOR = 4
+_PROBATION_SECONDS = 60.0
 # What a module, and a session's messages and compiles, may hold without being charged for it.
 _MODULE_BYTES = 2 << 20
 _SESSION_BYTES = 128 << 20
@@ -51,6 +55,7 @@ class Audit:
         self._sessions = sessions
         self._measure = measure
         self._on_probation = drifted
+        self._probation_ends = math.inf  # counted from the first session
         self._muted: set[str] = set()  # figures for which a restart did not help
         self._log = log
         self._baseline = dict(measure())
@@ -78,19 +83,23 @@ class Audit:
                 return None  # A session began meanwhile, so the figures prove nothing.
             self._seen = opened
         if opened:
-            self._end_probation(over)
+            self._review_last_restart(over)
         for figure, growth in over.items():
-            return figure, f"the daemon's {figure} had grown by {growth}, past audit.{figure}."
+            shown = format_bytes(growth) if figure in ("rss", "disk") else growth
+            return figure, f"the daemon's {figure} had grown by {shown}, past audit.{figure}."
         return None
 
-    def _end_probation(self, over: dict[str, int]) -> None:
-        """A figure that is back over its limit at the first check is no leak that restarts can keep down."""
-        figure, self._on_probation = self._on_probation, ""
-        if figure in over:
-            self._log.error(
-                "audit_restart_did_not_help", figure=figure, growth=over.pop(figure), action="no more restarts for it"
-            )
+    def _review_last_restart(self, over: dict[str, int]) -> None:
+        """A figure that is back over its limit as soon as there is work is no leak that restarts can keep down."""
+        now = time.monotonic()
+        self._probation_ends = min(self._probation_ends, now + _PROBATION_SECONDS)
+        if (figure := self._on_probation) in over and now < self._probation_ends:
             self._muted.add(figure)
+            self._on_probation = ""
+            growth = over.pop(figure)
+            self._log.error(
+                "audit_restart_did_not_help", figure=figure, growth=growth, action="no more restarts for it"
+            )
 
     def _over(self, idle: bool) -> dict[str, int]:
         # Sessions allocate and free meanwhile, so the ledger is read on both sides of the measurement.
@@ -99,10 +108,10 @@ class Audit:
         for figure, value in figures.items():
             limit = getattr(self._settings, figure)
             growth = value - self._baseline[figure] - max(before[figure], after[figure])
-            if limit is None or figure in self._muted:
-                continue
             # With no mappings left, the process can neither allocate nor start a thread.
             dire = figure == "mappings" and value > 0.95 * (system.mapping_limit() or 2 * value)
+            if limit is None or (figure in self._muted and not dire):
+                continue
             if growth > limit * (1 if idle or dire else _BUSY_FACTOR):
                 over[figure] = growth
         return over

@@ -42,6 +42,7 @@ class Daemon:
         """Serves once it returns. Raises `Unavailable`."""
         config, history = start.config, start.history
         self._config = config
+        self._log = log
         self._on_restart = on_restart
         self._stopped = threading.Event()
         certificates = _read_certificates(config.tls)
@@ -104,6 +105,7 @@ class Daemon:
                 if finding := self._audit.check():
                     figure, why = finding
                     self._sessions.refuse_new(f"the daemon is about to restart: {why}")
+                    self._log.warning("draining", why=why, sessions=len(self._sessions.current()))
                     self._sessions.wait_until_empty(settings.drain)
                     self._on_restart(Restart(why, drifted=figure))
                     return

@@ -11,6 +11,8 @@ from arenad.server.core.session import Session
 
 _MAX_SAMPLES = 100_000
 _WARM_UP_SECONDS = 0.005
+# A kernel this slow hardly feels a cold cache, so it is not warmed up again after giving way.
+_LONG_RUN_SECONDS = 0.1
 _NOISE_TARGET = 0.005
 
 
@@ -41,23 +43,43 @@ class Sampling:
 
 def benchmark(session: Session, launch: Launch, sampling: Sampling) -> list[float]:
     """Each sample's time, in seconds."""
-    return session.measure(launch, lambda run: _sample(run, sampling))
+    sampler = _Sampler(sampling)
+    session.measure(launch, sampler.take_samples)
+    return sampler.samples
 
 
-def _sample(run: Callable[[], float], sampling: Sampling) -> list[float]:
+class _Sampler:
+    def __init__(self, sampling: Sampling) -> None:
+        self._sampling = sampling
+        self.samples: list[float] = []
+        self._mean = self._squares = 0.0  # Welford's running moments
+        self._elapsed = 0.0
+
+    def take_samples(self, run: Callable[[], float], must_give_way: Callable[[], bool]) -> bool:
+        """Whether there are enough now."""
+        if self._mean < _LONG_RUN_SECONDS:
+            _warm_up(run)
+        while True:
+            began = time.monotonic()
+            self._add(run())
+            self._elapsed += time.monotonic() - began
+            if self._sampling.is_enough(len(self.samples), self._noise(), self._elapsed):
+                return True
+            if must_give_way():
+                return False
+
+    def _add(self, seconds: float) -> None:
+        self.samples.append(seconds)
+        step = seconds - self._mean
+        self._mean += step / len(self.samples)
+        self._squares += step * (seconds - self._mean)
+
+    def _noise(self) -> float:
+        return math.sqrt(self._squares / len(self.samples)) / self._mean if self._mean else 0.0
+
+
+def _warm_up(run: Callable[[], float]) -> None:
     began = time.monotonic()
     run()
     while time.monotonic() - began < _WARM_UP_SECONDS:
         run()
-
-    samples: list[float] = []
-    mean = squares = 0.0  # Welford's running moments
-    began = time.monotonic()
-    while True:
-        samples.append(seconds := run())
-        step = seconds - mean
-        mean += step / len(samples)
-        squares += step * (seconds - mean)
-        noise = math.sqrt(squares / len(samples)) / mean if mean else 0.0
-        if sampling.is_enough(len(samples), noise, time.monotonic() - began):
-            return samples

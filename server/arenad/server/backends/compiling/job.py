@@ -14,6 +14,10 @@ MAX_LOG_BYTES = 256 << 10
 INCLUDE_FOLDER = "include"
 
 
+class Lost(Exception):
+    """A worker, or a compiler in it, has come to a bad end, so the worker must go. Says how."""
+
+
 class Job(Protocol[T_co]):
     """A frozen dataclass whose fields decide its result, since they are its key in the cache."""
 
@@ -46,9 +50,9 @@ def compile_failed(log: str) -> CompileError:
     return CompileError(f"the source does not build: {first.strip()[:400]}", log)
 
 
-def compiler_lost(how: str, log: str = "") -> CompileError:
+def compiler_lost(how: str) -> CompileError:
     message = f"the compiler {how}. Simplify the source: huge unrolled loops and arrays are the usual cause."
-    return CompileError(message, log or message)
+    return CompileError(message, message)
 
 
 def loader_lost(how: str) -> InvalidArgument:

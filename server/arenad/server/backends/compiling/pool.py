@@ -13,7 +13,7 @@ from typing import TypeVar, cast
 import psutil
 
 from arenad.server.backends.compiling.cache import BuildCache
-from arenad.server.backends.compiling.job import Job
+from arenad.server.backends.compiling.job import Job, Lost
 from arenad.server.core.device import Patience
 from arenad.server.core.errors import Refusal, SessionEnded
 from arenad.server.core.units import format_bytes, format_seconds
@@ -22,12 +22,6 @@ from arenad.server.system import Child, describe_exit
 T = TypeVar("T")
 
 _CHECK_EVERY = 0.05
-# Drivers keep a little of every compile, so a worker is replaced now and then.
-_JOBS_IN_A_LIFE = 500
-
-
-class _Lost(Exception):
-    """The worker is of no more use. Says what it did."""
 
 
 class _Worker:
@@ -42,12 +36,11 @@ class _Worker:
         except OSError:
             self._folder.rmdir()
             raise
-        self.jobs = 0
+        self.spent = False
         self.last_backend = ""
         self.idle_since = 0.0
 
     def run(self, job: Job[object], seconds: float | None, memory: int | None, called_off: threading.Event) -> object:
-        self.jobs += 1
         self.last_backend = type(job).__module__
         began = time.monotonic()
         try:
@@ -56,12 +49,15 @@ class _Worker:
                 if called_off.is_set():
                     raise SessionEnded
                 if seconds is not None and time.monotonic() - began > seconds:
-                    raise _Lost(f"was stopped at its time limit of {format_seconds(seconds)} (timeouts.compile)")
+                    raise Lost(f"was stopped at its time limit of {format_seconds(seconds)} (timeouts.compile)")
                 if memory is not None and self._resident_bytes() > memory:
-                    raise _Lost(f"was stopped at its memory limit of {format_bytes(memory)} (limits.compile_memory)")
-            return self._child.channel.recv()
+                    raise Lost(f"was stopped at its memory limit of {format_bytes(memory)} (limits.compile_memory)")
+            result, self.spent = self._child.channel.recv()
+            if isinstance(result, Lost):
+                raise Lost(str(result))
+            return result
         except (EOFError, OSError):
-            raise _Lost(describe_exit(self._child.close())) from None
+            raise Lost(describe_exit(self._child.close())) from None
 
     def is_alive(self) -> bool:
         return not self._child.has_exited()
@@ -91,15 +87,16 @@ class CompilePool:
         self._line: deque[object] = deque()
         self._idle: list[_Worker] = []
 
-    def run(self, job: Job[T], patience: Patience) -> T:
-        key = self._cache.key(job)
+    def run(self, job: Job[T], patience: Patience, *, fresh: bool = False) -> T:
+        """`fresh` asks for a worker that has done nothing yet."""
+        key = self._cache.key((job, fresh))
         result = self._cache.get(key)
         if result is None:
             called_off = threading.Event()
             with patience.interruptible(called_off.set):
                 self._wait_in_line(called_off)
                 try:
-                    result = self._cache.get(key) or self._run_and_keep(job, key, patience.seconds, called_off)
+                    result = self._cache.get(key) or self._run_and_keep(job, key, fresh, patience.seconds, called_off)
                 finally:
                     with self._changed:
                         self._vacancies += 1
@@ -126,16 +123,18 @@ class CompilePool:
                 self._line.remove(called_off)
                 self._changed.notify_all()
 
-    def _run_and_keep(self, job: Job[object], key: str, seconds: float | None, called_off: threading.Event) -> object:
-        worker = self._take_worker(type(job).__module__)
+    def _run_and_keep(
+        self, job: Job[object], key: str, fresh: bool, seconds: float | None, called_off: threading.Event
+    ) -> object:
+        worker = self._take_worker(type(job).__module__, fresh)
         try:
             result = worker.run(job, seconds, self._memory, called_off)
         except BaseException as error:
             worker.close()
-            if isinstance(error, _Lost):
+            if isinstance(error, Lost):
                 raise job.failed(str(error)) from None
             raise
-        if worker.jobs >= _JOBS_IN_A_LIFE:
+        if worker.spent:
             worker.close()
         else:
             with self._changed:
@@ -149,7 +148,7 @@ class CompilePool:
         self._cache.put(key, result)
         return result
 
-    def _take_worker(self, backend: str) -> _Worker:
+    def _take_worker(self, backend: str, fresh: bool) -> _Worker:
         """Prefers the one that last did such work, since it has its driver loaded."""
         while True:
             with self._changed:
@@ -157,7 +156,9 @@ class CompilePool:
                     break
                 worker = max(self._idle, key=lambda idle: (idle.last_backend == backend, idle.idle_since))
                 self._idle.remove(worker)
-            if worker.is_alive():
+            if worker.is_alive() and not fresh:
                 return worker
             worker.close()
+            if fresh:
+                break
         return _Worker(self._folder)

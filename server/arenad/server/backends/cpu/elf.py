@@ -30,6 +30,7 @@ _SHARES_MEMORY = re.compile(
 )
 # Barriers, locks, tasks and shared loop counters: a thread that left early would strand the others.
 _SYNCHRONIZES = re.compile(r"GOMP_(?!parallel$).*|__kmpc_.*|omp_.*lock.*")
+# Such threads would run on after a stop, so their library is left to end by itself, as with no guard.
 _STARTS_UNSEEN_THREADS = re.compile(r"_ZNSt6thread15_M_start_thread.*|thrd_create")
 _PRINTS = re.compile(r".*(printf|put[scw]|write|perror|psignal|stdout|stderr|cout|cerr|clog|warn|syscall|dlsym).*")
 
@@ -45,7 +46,6 @@ class Library:
     features: Feature
     has_constructors: bool
     has_destructors: bool
-    starts_unseen_threads: bool
     prints: bool
 
 
@@ -81,7 +81,7 @@ def _prepare(binary: bytes, machine: str, log: str) -> Library:
     def imports_any(pattern: re.Pattern[str]) -> bool:
         return any(map(pattern.fullmatch, imports))
 
-    features = Feature(0)
+    features = Feature(0) if imports_any(_STARTS_UNSEEN_THREADS) else Feature.ARMED
     if self_contained and not imports_any(_SHARES_MEMORY):
         features |= Feature.PRIVATE_HEAP
     if not imports_any(_SYNCHRONIZES):
@@ -99,7 +99,6 @@ def _prepare(binary: bytes, machine: str, log: str) -> Library:
         features=features,
         has_constructors=tags.get(_INIT_ARRAYSZ, 0) > boilerplate,
         has_destructors=tags.get(_FINI_ARRAYSZ, 0) > boilerplate,
-        starts_unseen_threads=imports_any(_STARTS_UNSEEN_THREADS),
         prints=not self_contained or imports_any(_PRINTS),
     )
 

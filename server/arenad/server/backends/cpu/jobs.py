@@ -7,12 +7,20 @@ import uuid
 from dataclasses import dataclass
 from pathlib import Path
 
-from arenad.server.backends.compiling.job import INCLUDE_FOLDER, compile_failed, compiler_lost, lay_out, loader_lost
+from arenad.server.backends.compiling.job import (
+    INCLUDE_FOLDER,
+    Lost,
+    compile_failed,
+    compiler_lost,
+    lay_out,
+    loader_lost,
+)
 from arenad.server.backends.cpu.elf import Library, prepare_library
 from arenad.server.backends.toolchain import Compiler
 from arenad.server.core.checks import check_size
 from arenad.server.core.errors import CompileError, InvalidArgument, Refusal
 from arenad.server.core.kernels import Source
+from arenad.server.system import describe_exit
 
 _OPTIONS = (
     "-O2",
@@ -47,7 +55,7 @@ class CompileLibrary:
         options = [*_OPTIONS, *self._language_options(folder)]
         status, log = self.compiler.run([*options, name, *source.options, "-o", "kernel.so", "-lm"], folder)
         if status < 0:
-            raise compiler_lost(f"was ended by signal {-status}", log)
+            raise Lost(describe_exit(status))
         if status or not Path("kernel.so").is_file():
             raise compile_failed(log)
         check_size("the compiled library", Path("kernel.so").stat().st_size, self.size_limit, "limits.binary_size")

@@ -23,7 +23,7 @@ class CpuModule:
         self._integer_registers = workshop.guard.processor.integer_registers
         self._library = library
         self._heap_bytes = 0
-        features = library.features | (Feature.ARMED if guarded else 0)
+        features = library.features if guarded else library.features & ~Feature.ARMED
         self._native = NativeLibrary(workshop.guard, path, features, library.needed)
 
     @property
@@ -31,7 +31,9 @@ class CpuModule:
         return self._library.static_bytes + self._heap_bytes
 
     def initializer(self) -> Run | None:
-        return _CpuRun(self, Call(), (), 0) if self._library.has_constructors else None
+        # Destructors run only in a library that was initialised. Any other is initialised by its first launch.
+        needed = self._library.has_constructors or self._library.has_destructors
+        return _CpuRun(self, Call(), (), 0) if needed else None
 
     def prepare(self, launch: Launch, values: Sequence[Value], patience: Patience) -> Run:
         if any(extent != 1 for extent in (*launch.grid, *launch.block)) or launch.shared_bytes:
@@ -56,7 +58,7 @@ class CpuModule:
         with self._output.capture(on_output) if self._library.prints else contextlib.nullcontext():
             self._native.call(call)
         self._heap_bytes = usage.charged
-        if report.verdict and (report.stray or self._library.starts_unseen_threads):
+        if report.verdict and report.stray:
             raise Poisoned(f"{describe(report, buffers)}, and has threads that cannot be stopped.")
         try:
             judge(report, buffers)

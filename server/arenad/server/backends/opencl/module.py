@@ -1,6 +1,7 @@
 """A loaded OpenCL program, and launches of its kernels."""
 
 import contextlib
+import linecache
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -18,6 +19,8 @@ from arenad.server.core.kernels import Launch, LocalMemory, Scalar
 from arenad.server.core.units import format_bytes, plural
 
 _MOST_BLOCKS = (1 << 31) - 1
+# PoCL goes through every block that is left of a stopped kernel, and must be done within the grace period.
+_MOST_GUARDED_BLOCKS = 1 << 26
 
 
 @dataclass(frozen=True)
@@ -51,12 +54,14 @@ class OpenCLModule:
         return None
 
     def prepare(self, launch: Launch, values: Sequence[Value], patience: Patience) -> Run:
-        grid, block = _geometry(launch)
+        grid, block = _geometry(launch, _MOST_GUARDED_BLOCKS if self._driver.guard else _MOST_BLOCKS)
         self._check(launch, block, values)
         driver = self._driver
         if driver.pocl_files and (shape := pocl.shape_name(grid, block)) not in self._shapes:
             job = SpecializeProgram(driver.target, self._program.binary, shape)
-            driver.pocl_files.add(driver.workshop.compilers.run(job, patience).files)
+            # PoCL writes no file for a kernel and block that its process has met before, with whatever grid.
+            run = driver.workshop.compilers.run
+            driver.pocl_files.add(run(job, patience).files or run(job, patience, fresh=True).files)
             self._shapes.add(shape)
         threads = tuple(groups * size for groups, size in zip(grid, block, strict=True))
         return _OpenCLRun(self, driver, launch.kernel, values, threads, block)
@@ -91,6 +96,10 @@ class OpenCLModule:
                 kernel.get_work_group_info(asked.LOCAL_MEM_SIZE, device),
                 tuple(kernel.get_work_group_info(asked.COMPILE_WORK_GROUP_SIZE, device)),
             )
+        # pyopencl generates Python code for every kernel object, and files its source under a new name for ever.
+        for name in list(linecache.cache):
+            if name.startswith("<generated"):
+                linecache.cache.pop(name, None)
 
     def _check(self, launch: Launch, block: tuple[int, ...], values: Sequence[Value]) -> None:
         """Some drivers abort on what is checked here, rather than refuse it."""
@@ -149,7 +158,7 @@ class _OpenCLRun:
             self._guard.stop(self)
 
 
-def _geometry(launch: Launch) -> tuple[tuple[int, ...], tuple[int, ...]]:
+def _geometry(launch: Launch, most_blocks: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
     if not (1 <= len(launch.grid) <= 3 and 1 <= len(launch.block) <= 3):
         raise InvalidArgument(
             "an OpenCL launch needs `grid`, the number of blocks, and `block`, the threads in each: "
@@ -159,8 +168,8 @@ def _geometry(launch: Launch) -> tuple[tuple[int, ...], tuple[int, ...]]:
     grid, block = (*launch.grid, 1, 1)[:axes], (*launch.block, 1, 1)[:axes]
     if 0 in grid or 0 in block:
         raise InvalidArgument(f"grid {grid} with block {block} is empty. Every number must be 1 or more.")
-    if math.prod(grid) > _MOST_BLOCKS:
-        raise LaunchError(f"a grid of {grid} has more than {_MOST_BLOCKS} blocks. Use fewer, larger blocks.")
+    if math.prod(grid) > most_blocks:
+        raise LaunchError(f"a grid of {grid} has more than {most_blocks} blocks. Use fewer, larger blocks.")
     return grid, block
 
 
