@@ -1,0 +1,35 @@
+"""A daemon whose process lives on after its shutdown, so that the OS can be asked what the shutdown released.
+
+Takes `--config FILE`. SIGUSR1 shuts it down, and SIGTERM ends the process.
+"""
+
+import os
+import signal
+import sys
+from pathlib import Path
+
+from arenad.server import system
+from arenad.server.backends.printing import KernelOutput
+from arenad.server.host.configfile import load_config
+from arenad.server.host.daemon import Daemon
+from arenad.server.host.handover import History, Start
+from arenad.server.host.logs import open_log
+from arenad.server.host.state import run_folder
+from arenad.v1.conventions import state_dir
+
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1, signal.SIGTERM])
+config, cache = load_config(Path(sys.argv[2])), state_dir() / "cache"
+cache.mkdir(exist_ok=True)
+with run_folder(state_dir()) as folder:
+    (folder / "lingering").mkdir()
+    output = KernelOutput(system.NativeOutput().take)
+    log = open_log(config.log)
+    start = Start(
+        config, config.listen, os.environ["ARENAD_TOKEN"], "lingering", folder / "lingering", cache, History()
+    )
+    daemon = Daemon(start, output, log, print)
+    log.info("serving", address=str(daemon.address))
+    if signal.sigwait([signal.SIGUSR1, signal.SIGTERM]) == signal.SIGUSR1:
+        log.info("stopped", all_released=daemon.shut_down())
+        signal.sigwait([signal.SIGTERM])
+os._exit(0)
