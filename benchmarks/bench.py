@@ -4,8 +4,7 @@ import statistics
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from harness import Daemon
-from soak import only_pocl
+from harness import Daemon, only_pocl
 
 
 class Bench:

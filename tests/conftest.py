@@ -6,14 +6,12 @@ os.environ["GRPC_VERBOSITY"] = "NONE"
 for name in [name for name in os.environ if name.startswith("ARENAD_")]:
     del os.environ[name]
 
-import shutil  # noqa: E402
-from pathlib import Path  # noqa: E402
 
 import pytest  # noqa: E402
 
 pytest.register_assert_rewrite("harness", "kernels")
 
-from harness import Daemon  # noqa: E402
+from harness import Daemon, only_pocl  # noqa: E402
 from needs import need_pocl  # noqa: E402
 
 
@@ -24,18 +22,17 @@ def state(tmp_path_factory):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def only_pocl(tmp_path_factory):
+def no_real_gpu(tmp_path_factory):
     """Tests hang and crash kernels, so no daemon of theirs may see a real GPU's driver."""
-    vendors = tmp_path_factory.mktemp("vendors")
-    for entry in Path("/etc/OpenCL/vendors").glob("pocl*.icd"):
-        shutil.copy(entry, vendors)
-    os.environ["OCL_ICD_VENDORS"] = str(vendors)
-    os.environ.pop("OCL_ICD_FILENAMES", None)
-    os.environ["POCL_DEVICES"] = "pthread"  # PoCL can be built to drive GPUs too.
+    for name, value in only_pocl(tmp_path_factory.mktemp("opencl") / "vendors").items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = str(value)
 
 
 @pytest.fixture(scope="session")
-def shared_daemon(state, only_pocl):
+def shared_daemon(state, no_real_gpu):
     with Daemon(state) as daemon:
         yield daemon
 

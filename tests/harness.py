@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -33,6 +34,14 @@ def clean_environment(**extra):
     """The user's own arenad settings must not reach a test. A value of None removes a variable."""
     merged = {name: value for name, value in os.environ.items() if not name.startswith("ARENAD_")} | extra
     return {name: str(value) for name, value in merged.items() if value is not None}
+
+
+def only_pocl(folder):
+    """The environment for a daemon that is sent hangs and faults, and so must never see a real GPU's driver."""
+    folder.mkdir()
+    for entry in Path("/etc/OpenCL/vendors").glob("pocl*.icd"):
+        shutil.copy(entry, folder)
+    return {"OCL_ICD_VENDORS": folder, "OCL_ICD_FILENAMES": None, "POCL_DEVICES": "pthread"}
 
 
 def is_gone(process):

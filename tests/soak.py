@@ -22,7 +22,7 @@ import psutil
 
 import soak_growth
 from arenad.client import ArenadError
-from harness import Daemon, wait_for
+from harness import Daemon, only_pocl, wait_for
 from soak_clients import kill_a_client, start_clients
 from soak_sessions import KINDS, PATIENCE
 
@@ -32,14 +32,6 @@ WARM_UP = 1200
 _FEWEST_SESSIONS = WARM_UP + 5 * ROUND
 _KILLED = "killed"
 _TROUBLE_IN_THE_LOG = ("command_failed", "thread_failed", "alarm_failed", "release_failed", "audit_drift", "restarting")
-
-
-def only_pocl(folder):
-    """The environment for a daemon that is sent hangs and faults, and so must never see a real GPU's driver."""
-    folder.mkdir()
-    for entry in Path("/etc/OpenCL/vendors").glob("pocl*.icd"):
-        shutil.copy(entry, folder)
-    return {"OCL_ICD_VENDORS": folder, "OCL_ICD_FILENAMES": None, "POCL_DEVICES": "pthread"}
 
 
 def plan_rounds(devices, seed):

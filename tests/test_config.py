@@ -5,6 +5,7 @@ import json
 import re
 import subprocess
 
+import jsonschema
 import pytest
 import yaml
 
@@ -265,7 +266,6 @@ def test_check_of_a_bad_file_exits_2_with_one_line(file, content):
 
 @pytest.fixture(scope="module")
 def validator():
-    jsonschema = pytest.importorskip("jsonschema")
     schema = json.loads(config("schema").stdout)
     jsonschema.Draft202012Validator.check_schema(schema)
     return jsonschema.Draft202012Validator(schema)

@@ -170,7 +170,7 @@ def wire(daemon):
 
 
 @pytest.fixture(scope="module")
-def small_daemon(state, only_pocl):
+def small_daemon(state):
     limits = {"sessions": 3, "session_memory": "32MiB", "session_buffers": 16, "session_modules": 3}
     limits |= {"source_size": "64KiB", "binary_size": "1MiB"}
     with Daemon(state, {"limits": limits, "timeouts": {"launch_max": "2s"}}) as daemon:

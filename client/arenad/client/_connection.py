@@ -131,13 +131,20 @@ class Connection:
         if code == grpc.StatusCode.RESOURCE_EXHAUSTED:
             return ServerBusy(f"the daemon at {where} has too many calls under way. Try again later.")
         if self._secure and any(
-            word in details.lower() for word in ("ssl", "tls", "handshake", "certificate", "peer name")
+            word in details.lower() for word in ("ssl", "tls", "handshake", "certificate", "peer name", "verification")
         ):
             return AuthError(
                 f"TLS with {where} failed. Check ca=, cert= and key=, and that the daemon uses TLS. ({details})"
             )
         if "refused" in details.lower():
             return ServerUnavailable(f"nobody is listening at {where}. Start `arenad serve`, or check the address.")
+        # Under TLS 1.3 the handshake ends before the daemon has judged the client's certificate, so it just hangs up.
+        hung_up = any(word in details.lower() for word in ("socket closed", "reset by peer", "broken pipe"))
+        if self._secure and hung_up and not self._has_answered:
+            return AuthError(
+                f"the daemon at {where} hung up after the TLS handshake. It probably needs a client certificate from "
+                f"its tls.client_ca: check cert= and key=. ({details})"
+            )
         hint = "asks for a client certificate" if self._secure else "uses TLS (pass ca=)"
         return ServerUnavailable(
             f"no daemon answers at {where}. Check the address, and whether the daemon {hint} or is at its limit of "
