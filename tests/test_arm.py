@@ -118,7 +118,7 @@ class Module:
 
     def __init__(self, guest, armed=True, heap_limit=64 * MiB):
         self.guest = guest
-        features, error = guest.features | (Feature.ARMED if armed else 0), guest.copy(bytes(512))
+        features, error = guest.features if armed else guest.features & ~Feature.ARMED, guest.copy(bytes(512))
         self.library = guest.call("arenad_open", guest.folder / "prepared.so", features, error, 512)
         assert self.library, guest.read(error, 512)
         self._usage = guest.call("arenad_usage", self.library)

@@ -171,6 +171,7 @@ def test_sigterm_tells_every_client_and_the_next_daemon_works(start_daemon, devi
     assert_device_works(daemon.client, device)
 
 
+@pytest.mark.slow
 def test_default_keepalive_drops_a_silent_peer_within_20_s_and_keeps_a_quiet_one(start_daemon):
     daemon = start_daemon()
     with daemon.client.session("cpu:0") as quiet, daemon.connect() as client, client.session("cpu:0") as unused:
