@@ -1,4 +1,4 @@
-"""What the guard adds to a kernel's time on PoCL, where it wraps every work-group."""
+"""Times reported on PoCL with the guard, whose cost for each work-group is taken off, over those without it."""
 
 import contextlib
 import statistics

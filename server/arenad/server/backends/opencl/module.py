@@ -144,6 +144,7 @@ class _OpenCLRun:
         self.values = values
         self.threads = threads
         self.block = block
+        self._groups_per_thread = math.ceil(math.prod(threads) / math.prod(block) / driver.device.max_compute_units)
         self._fenced = [(index, value.host) for index, value in enumerate(values) if isinstance(value, SharedBuffer)]
 
     def execute(self, heap_room: int, on_output: Callable[[bytes], None]) -> Outcome:
@@ -151,7 +152,7 @@ class _OpenCLRun:
         with self._guard.watching(self, report) if self._guard else contextlib.nullcontext():
             seconds = self._module.run(self, on_output)
         judge(report, self._fenced)
-        return Outcome(seconds)
+        return Outcome(self._guard.unguarded_time(seconds, self._groups_per_thread) if self._guard else seconds)
 
     def stop(self) -> None:
         if self._guard:

@@ -14,6 +14,7 @@
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <time.h>
 
 #define EXPORT __attribute__((visibility("default")))
 #define COUNT(array) (sizeof(array) / sizeof *(array))
@@ -25,6 +26,12 @@ typedef void (*entry)(word, word, word, word, word);
 
 struct range { word lo, hi; };
 static inline bool inside(const struct range *range, word at) { return range && at >= range->lo && at < range->hi; }
+
+static inline uint64_t nanoseconds(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec * UINT64_C(1000000000) + time.tv_nsec;
+}
 
 /* Mirrored in report.py. */
 enum verdict { FINE, STOPPED, SIGNALLED, STACK_OVERFLOW, STACK_SMASHED, MISBEHAVED };

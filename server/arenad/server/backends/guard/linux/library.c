@@ -5,7 +5,6 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
-#include <time.h>
 #include <unistd.h>
 
 /* Mirrored in native.py. */
@@ -36,12 +35,6 @@ struct call {
 /* On Linux, variadic arguments travel as named ones do, and a function ignores those that it does not declare. */
 #define INVOKE(type) (call->uses_stack ? ((type (*)(word, ...))call->function)(REGISTERS, STACK) \
                                        : ((type (*)(word, ...))call->function)(REGISTERS))
-
-static uint64_t now(void) {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return time.tv_sec * UINT64_C(1000000000) + time.tv_nsec;
-}
 
 static void *deferred(const struct library *library, long tag) {
     word offset = dynamic_value(library->image, DEFERRED + tag);
@@ -74,10 +67,10 @@ static void perform(struct library *library, struct call *call) {
     }
     if (!library->initialized) construct(library);
     if (!call->function) return;
-    uint64_t began = now();
+    uint64_t began = nanoseconds();
     if (call->returns_float) call->returned.real = INVOKE(double);
     else call->returned.integer = INVOKE(word);
-    call->nanoseconds = now() - began;
+    call->nanoseconds = nanoseconds() - began;
 }
 
 static void flush_stream(FILE *stream) {

@@ -5,6 +5,7 @@
  * its work-groups return, so its queues and threads stay usable. One launch runs at a time. */
 #include "guard.h"
 #include <dlfcn.h>
+#include <math.h>
 #include <pthread.h>
 #include <string.h>
 
@@ -17,7 +18,7 @@ static struct slot {
     void *library;
     int lookups;
 } slots[POCL_SLOTS];
-static int slots_used;
+static int slots_used = 1; /* The first is for measuring the guard itself. */
 
 __attribute__((used)) void pocl_work_group(word a, word b, word x, word y, word z, unsigned index) {
     const struct slot *slot = &slots[index];
@@ -36,7 +37,7 @@ static void *look_up(void *library, const char *name) {
 
     pthread_mutex_lock(&slots_lock);
     int index = -1;
-    for (int i = 0; i < slots_used; i++) {
+    for (int i = 1; i < slots_used; i++) {
         if (slots[i].lookups && slots[i].function == (entry)function) {
             index = i;
             break;
@@ -68,6 +69,29 @@ EXPORT struct watch *arenad_pocl_attach(void) {
             redirect_imports(image, &(struct redirect){"dlclose", close_library}, 1);
         }
     return patched ? &watch : NULL;
+}
+
+static void empty_group(word a, word b, word x, word y, word z) { __asm__ volatile("" : : "r"(a + b + x + y + z)); }
+
+static double time_calls(entry function) {
+    enum { CALLS = 4000 };
+    entry volatile opaque = function;
+    uint64_t began = nanoseconds();
+    for (word i = 0; i < CALLS; i++) opaque(0, 0, i, 0, 0);
+    return (double)(nanoseconds() - began) / CALLS;
+}
+
+/* The nanoseconds that the guard adds to each work-group, so that they can be taken off a kernel's time. Only while
+ * no launch is under way. The best of many tries, since anything else that the machine does only adds. */
+EXPORT double arenad_pocl_overhead(void) {
+    slots[0].function = empty_group;
+    double bare = 1e9, guarded = 1e9;
+    for (int try = 0; try < 50; try++) {
+        bare = fmin(bare, time_calls(empty_group));
+        guarded = fmin(guarded, time_calls((entry)pocl_stubs[0]));
+    }
+    watch.text = NULL;
+    return fmax(guarded - bare, 0);
 }
 
 EXPORT void arenad_pocl_stop(void) {
