@@ -75,3 +75,17 @@ def test_flood_of_output_is_cut(daemon, session):
     launch(session, module, "k", np.int32(1))
     assert session.output.endswith("[output cut]\nflooding line 0\n")
     assert "flooding" not in daemon.log_file.read_text()
+
+
+def test_null_pointer_that_the_compiler_can_see_is_a_fault(session):
+    module = session.compile(source_for(session.device, "K(k)(void) { *(G float *)0 = 1; }"))
+    with pytest.raises(KernelFault, match="null pointer"):
+        launch(session, module, "k")
+
+
+@pytest.mark.parametrize("operator", ["=", "+="])
+def test_copy_that_overruns_both_its_buffers_by_one_is_a_fault(session, operator):
+    body = f"K(k)(G float *out, G const float *in) {{ EACH(i, 1001) out[i] {operator} in[i]; }}"
+    buffers = session.alloc(1000, np.float32), session.alloc(1000, np.float32)
+    with pytest.raises(KernelFault, match=r"past the end of argument 0: at byte offset 400[0-3]"):
+        launch(session, session.compile(source_for(session.device, body)), "k", *buffers)

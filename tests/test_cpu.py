@@ -127,6 +127,31 @@ def test_one_modules_float_mode_does_not_reach_another(session):
     assert results == [1, 0, 1]
 
 
+def test_one_sessions_thread_settings_and_streams_do_not_reach_another(daemon, session):
+    source = """#include <omp.h>
+    #include <sched.h>
+    int k(int meddle) {
+        cpu_set_t cores;
+        sched_getaffinity(0, sizeof cores, &cores);
+        int found = 10000 * omp_get_max_threads() + CPU_COUNT(&cores);
+        puts("hi");
+        if (meddle) {
+            omp_set_num_threads(77);
+            CPU_ZERO(&cores);
+            CPU_SET(sched_getcpu(), &cores);
+            sched_setaffinity(0, sizeof cores, &cores);
+            fclose(stdout);
+        }
+        return found;
+    }"""
+    meddler = function(session, source, defines={"_GNU_SOURCE": 1})
+    before = meddler.launch([np.int32(1)], returns=np.int32)
+    with daemon.client.session("cpu:0") as other:
+        assert function(other, source, defines={"_GNU_SOURCE": 1}).launch([np.int32(0)], returns=np.int32) == before
+    assert other.output == "hi\n"
+    assert meddler.launch([np.int32(0)], returns=np.int32) // 10000 == 77
+
+
 # ---- Prebuilt libraries ----
 
 
@@ -191,6 +216,7 @@ FAULTS = {
     "failed the assertion `zero > 0` at kernel.c:8": "void k(int zero) { assert(zero > 0); }",
     r"called exit\(3\)": "void k(int zero) { exit(3); }",
     r"called exit\(0\)": "void k(int zero) { _exit(0); }",
+    r"errx\(2\)": '#include <err.h>\nvoid k(int zero) { errx(2, "no"); }',
     "raised signal 11": "void k(int zero) { raise(SIGSEGV); }",
     "pthread_exit": "void k(int zero) { pthread_exit(0); }",
     "ran into a trap": "void k(int zero) { __builtin_trap(); }",
@@ -228,13 +254,58 @@ def test_what_was_printed_before_a_fault_arrives(session):
     assert session.output == "one\ntwo\nthree"
 
 
-def test_fault_on_an_openmp_worker_of_a_plain_parallel_loop_is_contained(session):
-    source = """void k(volatile int *out) {
-        #pragma omp parallel for num_threads(3)
-        for (int i = 0; i < 3; i++) { if (i == 2) out[100000] = 1; for (;;) *out = 1; }
-    }"""
-    with pytest.raises(KernelFault, match="offset 400000"):
-        function(session, source).launch([session.alloc(1, np.int32)])
+@pytest.mark.parametrize(
+    ("clauses", "count", "inner"),
+    [
+        ("", "3", ""),
+        ("schedule(dynamic)", "3", ""),
+        ("schedule(guided)", "n", ""),
+        ("schedule(dynamic) reduction(+ : s, t)", "n", ""),
+        ("", "n", "#pragma omp critical"),
+    ],
+)
+def test_fault_or_hang_in_an_openmp_loop_is_contained_and_openmp_still_works(daemon, session, clauses, count, inner):
+    source = f"""int k(volatile int *out, int n, int wrong) {{
+        int s = 0, t = 0;
+        #pragma omp parallel for num_threads(3) {clauses}
+        for (int i = 0; i < {count}; i++) {{
+            {inner}
+            {{ if (i == 2) out[wrong == 1 ? 100000 : 0] = 1; while (wrong == 2) *out = 1; out[1 + i] = i; s++, t++; }}
+        }}
+        return out[1] + out[2] + out[3];
+    }}"""
+
+    def run(wrong, timeout):
+        with daemon.client.session("cpu:0") as session:
+            args = [session.alloc(4, np.int32), np.int32(3), np.int32(wrong)]
+            return function(session, source).launch(args, returns=np.int32, timeout=timeout)
+
+    for _ in range(5):
+        with pytest.raises(KernelFault, match="offset 400000"):
+            run(1, 60)
+        with pytest.raises(SessionTimeout):
+            run(2, 0.02)
+        assert run(0, 60) == 3
+
+
+def test_fault_on_a_thread_frees_those_that_wait_for_it_at_a_barrier(session):
+    source = """static pthread_barrier_t gate;
+    static void *crash(void *p) { usleep(20000); *(volatile int *)p = 1; pthread_barrier_wait(&gate); return p; }
+    void k(void) { pthread_t t; pthread_barrier_init(&gate, 0, 2); pthread_create(&t, 0, crash, 0);
+        pthread_barrier_wait(&gate); }"""
+    with pytest.raises(KernelFault, match="null pointer"):
+        function(session, source).launch(timeout=150)
+
+
+def test_pool_of_idle_threads_ends_with_its_module(daemon, session):
+    source = """static pthread_mutex_t lock; static pthread_cond_t work;
+    static void *idle(void *p) { pthread_mutex_lock(&lock); for (;;) pthread_cond_wait(&work, &lock); }
+    void k(void) { pthread_t t; for (int i = 0; i < 20; i++) pthread_create(&t, 0, idle, 0); usleep(50000); }"""
+    module, process = session.compile(C_HEADERS + source), daemon.process
+    module.kernel("k").launch()
+    during = process.num_threads()
+    module.unload()
+    wait_for(lambda: process.num_threads() < during - 15, "the threads to end")
 
 
 def test_constructor_that_crashes_is_a_fault(session):

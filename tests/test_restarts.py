@@ -9,8 +9,8 @@ import numpy as np
 import psutil
 import pytest
 
-from arenad.client import ArenadError, KernelFault, ServerUnavailable, SessionLost, SessionTimeout
-from harness import is_gone, wait_for
+from arenad.client import ArenadError, KernelFault, QuotaExceeded, ServerUnavailable, SessionLost, SessionTimeout
+from harness import ARENAD, MiB, is_gone, wait_for
 from kernels import assert_device_works, assert_session_works, backend, compile_common, launch, steps_for
 from needs import need_program
 
@@ -95,6 +95,43 @@ def test_destructor_that_deadlocks_costs_a_restart(start_daemon):
         with pytest.raises(KernelFault, match="destructor could not be stopped"):
             guilty.compile(HEADERS + source).unload()
         assert_restarted_and_serving(daemon, before, bystander)
+
+
+def test_kernel_is_not_blamed_for_another_sessions_destructor(start_daemon):
+    daemon = start_daemon({"guard": "off"})
+    with daemon.client.session("cpu:0") as good, daemon.client.session("cpu:0") as bad, ThreadPoolExecutor() as pool:
+        module = bad.compile(HEADERS + "__attribute__((destructor)) void last(void) { abort(); }")
+        nap = pool.submit(good.compile(HEADERS + "void k(void) { sleep(100); }").kernel("k").launch, timeout=150)
+        daemon.wait_until_running()
+        with pytest.raises(SessionLost):
+            module.unload()
+        assert isinstance(nap.exception(), SessionLost)
+
+
+def test_daemon_that_can_start_no_thread_is_replaced(start_daemon):
+    daemon = start_daemon()
+    source = """#include <pthread.h>
+    void k(void) { pthread_attr_t huge; pthread_attr_init(&huge); pthread_attr_setstacksize(&huge, 1L << 60);
+        pthread_setattr_default_np(&huge); }"""
+    with daemon.client.session("cpu:0") as session:
+        session.compile(source, defines={"_GNU_SOURCE": 1}).kernel("k").launch()
+        assert_device_works(daemon.client, "cpu:0")
+    assert "one of its threads failed" in daemon.events("restarting")[0]["why"]
+
+
+def test_under_a_limit_on_address_space_buffers_are_refused_before_threads_are(start_daemon):
+    limited = ["sh", "-c", 'ulimit -v 4000000 && exec "$@"', "sh", *ARENAD, "serve"]
+    daemon = start_daemon({"limits": {"session_memory": None, "device_memory": None}}, command=limited)
+    with daemon.client.session("cpu:0") as greedy:
+        assert_session_works(greedy)
+        buffers = []
+        with pytest.raises(QuotaExceeded, match="ulimit -v"):
+            for _ in range(100):
+                buffers.append(greedy.alloc(64 * MiB, np.uint8))
+        assert len(buffers) > 16
+        buffers[0].free()
+        assert_device_works(daemon.client, "cpu:0")
+    assert daemon.client.status().restarts == 0
 
 
 def test_with_no_guard_the_client_is_answered_while_its_kernel_still_runs(start_daemon, device):

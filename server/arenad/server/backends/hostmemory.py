@@ -6,6 +6,7 @@ The fences are address space that nothing may touch. The canaries fill what the 
 """
 
 import ctypes
+import itertools
 import threading
 from collections.abc import Callable
 
@@ -14,23 +15,24 @@ from arenad.server.core.units import format_bytes
 from arenad.server.system import PAGE, Pages
 
 _ALIGNMENT = 128
-_CANARY = b"\xa5"
 # The widest holds any 32-bit index into 4-byte elements. Narrower ones serve when address space is short.
 _FENCES = (16 << 30, 64 << 20, 1 << 20, PAGE)
 _MOST_WIDE_FENCES = 512
+_KEPT_ADDRESS_SPACE = 512 << 20  # under a limit, for the stacks of other sessions' threads
 _ANY_BYTES = ctypes.c_char * (1 << 46)
 
 
 class HostBuffer:
-    def __init__(self, start: int, span: int, fence: int, size: int, unmap: Callable[[], None]) -> None:
+    def __init__(self, start: int, span: int, fence: int, size: int, canary: bytes, unmap: Callable[[], None]) -> None:
         self.size = size
         self.address = start + (span - size) // _ALIGNMENT * _ALIGNMENT
         self._reserved = range(start - fence, start + span + fence)
         self._unmap = unmap
+        self._canary = canary
         end = self.address + size
         self._slack = [(at, count) for at, count in ((end, start + span - end), (start, self.address - start)) if count]
         for at, count in self._slack:
-            ctypes.memset(at, _CANARY[0], count)
+            ctypes.memmove(at, self._canaries(count), count)
 
     def write(self, offset: int, data: bytes) -> None:
         ctypes.memmove(self.address + offset, data, len(data))
@@ -56,23 +58,33 @@ class HostBuffer:
     def find_overrun(self) -> int | None:
         """The offset of the first canary that was overwritten, past the end or else before the start."""
         for at, count in self._slack:
-            if (found := ctypes.string_at(at, count)) != _CANARY * count:
-                return at + count - len(found.lstrip(_CANARY)) - self.address
+            if (found := ctypes.string_at(at, count)) != (kept := self._canaries(count)):
+                return at + next(i for i in range(count) if found[i] != kept[i]) - self.address
         return None
 
     def close(self) -> None:
         self._unmap()
+
+    def _canaries(self, count: int) -> bytes:
+        return (self._canary * (count // len(self._canary) + 1))[:count]
 
 
 class HostMemory:
     def __init__(self) -> None:
         self._pages = Pages()
         # Wide fences for every buffer would use up the address space, and a limit on it is for real memory.
-        self._wide = threading.Semaphore(0 if self._pages.is_address_space_limited() else _MOST_WIDE_FENCES)
-        self._narrow = _FENCES[-1:] if self._pages.is_address_space_limited() else _FENCES[1:]
+        limited = self._pages.address_space_left() is not None
+        self._wide = threading.Semaphore(0 if limited else _MOST_WIDE_FENCES)
+        self._narrow = _FENCES[-1:] if limited else _FENCES[1:]
+        self._serial = itertools.count()
 
     def allocate(self, size: int) -> HostBuffer:
         span = max(PAGE, -(-size // PAGE) * PAGE)
+        if (left := self._pages.address_space_left()) is not None and span > left - _KEPT_ADDRESS_SPACE:
+            raise QuotaExceeded(
+                f"a {format_bytes(size)} buffer would leave the daemon too little address space. "
+                "Free a buffer, or raise `ulimit -v` on the server."
+            )
         if self._wide.acquire(blocking=False):
             try:
                 return self._map(size, span, _FENCES[0], self._wide.release)
@@ -92,4 +104,12 @@ class HostMemory:
             on_unmap()
             self._pages.unmap(start, span, fence)
 
-        return HostBuffer(start, span, fence, size, unmap)
+        return HostBuffer(start, span, fence, size, _canary(next(self._serial)), unmap)
+
+
+def _canary(serial: int) -> bytes:
+    """Each buffer's own, or a copy that overran two buffers alike would go unseen.
+
+    As a float it is near -1, so that adding to it shows. No byte of it is one that small integers have.
+    """
+    return bytes([*(0x80 + serial // 127**place % 127 for place in range(3)), 0xBF])

@@ -8,6 +8,7 @@ from arenad.server.backends.compiling.pool import CompilePool
 from arenad.server.backends.guard.build import Guard, load_guard
 from arenad.server.backends.hostmemory import HostMemory
 from arenad.server.backends.printing import KernelOutput
+from arenad.server.core.notes import SharedNote
 
 
 @dataclass
@@ -17,6 +18,7 @@ class Workshop:
     compilers: CompilePool
     output: KernelOutput
     binary_limit: int | None
+    destructors: SharedNote
     host_memory: HostMemory = field(default_factory=HostMemory)
 
     @cached_property

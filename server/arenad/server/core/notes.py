@@ -2,11 +2,13 @@
 
 import json
 import mmap
+import threading
 from dataclasses import dataclass
 from pathlib import Path
 
 _SLOT = 512
 _SLOTS = 128
+NOBODY = -1  # the session of code that cannot be traced to one
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,27 @@ class Note:
 
     def clear(self) -> None:
         self._memory[self._start] = 0
+
+
+class SharedNote:
+    """For code that runs outside any device's turn. While it does, a crash cannot be pinned on a kernel."""
+
+    def __init__(self, note: Note, what: InFlight) -> None:
+        self._note = note
+        self._encoded = what.encode()
+        self._lock = threading.Lock()  # guards _users and the note
+        self._users = 0
+
+    def __enter__(self) -> None:
+        with self._lock:
+            self._users += 1
+            self._note.write(self._encoded)
+
+    def __exit__(self, *exception: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._note.clear()
 
 
 class Notebook:

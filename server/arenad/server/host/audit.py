@@ -41,6 +41,13 @@ def measure_process(scratch: Path) -> Figures:
     }
 
 
+def _is_dire(figure: str, value: int, growth: int) -> bool:
+    """With no mappings left a process can neither allocate nor start a thread, and with no memory it is killed."""
+    if figure == "mappings":
+        return value > 0.95 * (system.mapping_limit() or math.inf)
+    return figure == "rss" and growth > 0.2 * system.memory_bytes()
+
+
 class Audit:
     def __init__(
         self,
@@ -108,8 +115,7 @@ class Audit:
         for figure, value in figures.items():
             limit = getattr(self._settings, figure)
             growth = value - self._baseline[figure] - max(before[figure], after[figure])
-            # With no mappings left, the process can neither allocate nor start a thread.
-            dire = figure == "mappings" and value > 0.95 * (system.mapping_limit() or 2 * value)
+            dire = _is_dire(figure, value, growth)
             if limit is None or (figure in self._muted and not dire):
                 continue
             if growth > limit * (1 if idle or dire else _BUSY_FACTOR):

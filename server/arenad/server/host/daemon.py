@@ -1,6 +1,5 @@
 """Puts the daemon together from its parts, and takes it apart again."""
 
-import contextlib
 import os
 import threading
 from collections.abc import Callable
@@ -19,7 +18,7 @@ from arenad.server.backends.workshop import Workshop
 from arenad.server.core import policy
 from arenad.server.core.ending import Reason
 from arenad.server.core.errors import Unavailable
-from arenad.server.core.notes import Notebook
+from arenad.server.core.notes import NOBODY, InFlight, Notebook, SharedNote
 from arenad.server.core.sessions import Sessions
 from arenad.server.core.watchdog import Watchdog
 from arenad.server.frontends.grpc.server import Certificates, Endpoint, GrpcServer
@@ -50,8 +49,9 @@ class Daemon:
         os.environ["POCL_CACHE_DIR"] = str(start.scratch / "pocl")
         cache = BuildCache(start.cache / "builds", config.limits.compile_cache)
         self._compilers = CompilePool(start.scratch, cache, config.limits.workers, config.limits.compile_memory)
-        workshop = Workshop(start.scratch, start.cache, self._compilers, output, config.limits.binary_size)
         notebook = Notebook(start.scratch / NOTES)
+        destructors = SharedNote(notebook.new_note(), InFlight(NOBODY, "cpu:0", "a module's destructor"))
+        workshop = Workshop(start.scratch, start.cache, self._compilers, output, config.limits.binary_size, destructors)
         self.inventory = _open_devices(start, workshop, notebook)
         for name, why in self.inventory.unavailable.items():
             log.info("unavailable", name=name, why=why)
@@ -101,14 +101,18 @@ class Daemon:
         settings = self._config.audit
         while not self._stopped.wait(min(settings.interval, threading.TIMEOUT_MAX)):
             self._compilers.shrink(_WORKER_IDLE_SECONDS)
-            with contextlib.suppress(OSError):  # Files come and go under it. The next round will do.
-                if finding := self._audit.check():
-                    figure, why = finding
-                    self._sessions.refuse_new(f"the daemon is about to restart: {why}")
-                    self._log.warning("draining", why=why, sessions=len(self._sessions.current()))
-                    self._sessions.wait_until_empty(settings.drain)
-                    self._on_restart(Restart(why, drifted=figure))
-                    return
+            try:
+                finding = self._audit.check()
+            except Exception as error:  # such as a folder that went as it was read; the next round will do
+                self._log.warning("audit_failed", error=repr(error))
+                continue
+            if finding:
+                figure, why = finding
+                self._sessions.refuse_new(f"the daemon is about to restart: {why}")
+                self._log.warning("draining", why=why, sessions=len(self._sessions.current()))
+                self._sessions.wait_until_empty(settings.drain)
+                self._on_restart(Restart(why, drifted=figure))
+                return
 
 
 def _open_devices(start: Start, workshop: Workshop, notebook: Notebook) -> registry.Inventory:

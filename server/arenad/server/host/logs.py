@@ -52,5 +52,4 @@ def open_log(settings: Log) -> FilteringBoundLogger:
     log: FilteringBoundLogger = structlog.wrap_logger(_Sink(stream), processors, wrapper).bind()
     logging.getLogger().handlers = [_Forward(log)]
     logging.captureWarnings(True)
-    threading.excepthook = lambda failure: log.error("thread_failed", exc_info=failure.exc_value)
     return log

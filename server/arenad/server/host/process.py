@@ -6,6 +6,8 @@ import os
 import queue
 import signal
 import sys
+import threading
+import traceback
 from collections.abc import Callable
 
 from arenad.server import system
@@ -22,15 +24,27 @@ def main() -> None:
     output = KernelOutput(system.NativeOutput().take)
     registry.preload(sys.argv[1:])
     gc.freeze()  # Full collections then skip the modules, and hold the GIL for far less time.
-    with contextlib.suppress(EOFError, BrokenPipeError):
-        _serve(supervisor.recv(), output, supervisor.send)
-    # A thread that is stuck in a kernel would keep the interpreter from ever exiting.
-    os._exit(0)
+    status = 0
+    try:
+        with contextlib.suppress(EOFError, BrokenPipeError):
+            _serve(supervisor.recv(), output, supervisor.send)
+    except BaseException:
+        status = 1
+        traceback.print_exc()
+    finally:
+        os._exit(status)  # A thread that is stuck in a kernel would keep the interpreter from ever exiting.
 
 
 def _serve(start: Start, output: KernelOutput, tell: Callable[[object], None]) -> None:
     log = open_log(start.config.log).bind(boot_id=start.boot_id)
     events: queue.SimpleQueue[Heartbeat | Restart | Stop] = queue.SimpleQueue()
+
+    def on_thread_failure(failure: threading.ExceptHookArgs) -> None:
+        """It may have been gRPC's listener or a teardown. The heartbeat would go on without either."""
+        log.error("thread_failed", exc_info=failure.exc_value)
+        events.put(Restart(f"one of its threads failed with {failure.exc_value!r}."))
+
+    threading.excepthook = on_thread_failure
     try:
         daemon = Daemon(start, output, log, events.put)
     except (Unavailable, OSError) as error:

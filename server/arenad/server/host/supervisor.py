@@ -104,6 +104,8 @@ class Supervisor:
         start = Start(self._config, self._address, self._token, boot_id, scratch, self._cache, self._history)
         with contextlib.suppress(OSError):  # If it has just died, watching it shows that.
             child.channel.send(start)
+        with contextlib.suppress(OSError):  # Without a standby, a restart is only slower.
+            self._standby = self._spawn()
         return _Life(child, start)
 
     def _watch(self, life: _Life) -> None:
@@ -141,8 +143,6 @@ class Supervisor:
             if not self._has_served:
                 self._has_served = True
                 self._on_ready(message.address)
-            with contextlib.suppress(OSError):  # Without a standby, a restart is only slower.
-                self._standby = self._spawn()
         elif isinstance(message, Failed | Restart | Stop):
             life.last_word = message
 

@@ -2,6 +2,8 @@
 
 from arenad.server.system.linux.children import Child, adopt_parent, describe_exit, has_parent, is_crash
 from arenad.server.system.linux.machine import (
+    allow_processors,
+    allowed_processors,
     count_handles,
     count_mappings,
     mapping_limit,
@@ -20,6 +22,8 @@ __all__ = [
     "NativeOutput",
     "Pages",
     "adopt_parent",
+    "allow_processors",
+    "allowed_processors",
     "count_handles",
     "count_mappings",
     "describe_exit",

@@ -51,7 +51,7 @@ class CpuDevice:
             memory_bytes=memory,
             architecture=platform.machine(),
             driver_version=guard.compiler.name,
-            compute_units=len(psutil.Process().cpu_affinity()),
+            compute_units=len(system.allowed_processors()),
             languages=tuple(self._compilers),
             max_buffer_bytes=memory,
             silicon=HOST,

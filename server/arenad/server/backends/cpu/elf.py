@@ -28,8 +28,11 @@ _SHARES_MEMORY = re.compile(
     r"|_Z(?!n[wa]|d[la]|St\d+__throw_|T[IV]|NSt8ios_base4Init|St21ios_base_library_init|St9terminate|St7nothrow"
     r"|NSt6chrono).*"
 )
-# Barriers, locks, tasks and shared loop counters: a thread that left early would strand the others.
-_SYNCHRONIZES = re.compile(r"GOMP_(?!parallel$).*|__kmpc_.*|omp_.*lock.*")
+# All of OpenMP but what openmp.c knows: at a barrier, a lock or a task, a thread that left early strands the others.
+_SYNCHRONIZES = re.compile(
+    r"GOMP_(?!(parallel|(atomic|critical)_(start|end)|loop_end_nowait|parallel_loop_(nonmonotonic_)?(dynamic|guided)"
+    r"|loop_(ull_)?(nonmonotonic_)?(dynamic|guided)_(start|next))$).*|__kmpc_.*|omp_.*lock.*"
+)
 # Such threads would run on after a stop, so their library is left to end by itself, as with no guard.
 _STARTS_UNSEEN_THREADS = re.compile(r"_ZNSt6thread15_M_start_thread.*|thrd_create")
 _PRINTS = re.compile(r".*(printf|put[scw]|write|perror|psignal|stdout|stderr|cout|cerr|clog|warn|syscall|dlsym).*")
@@ -47,6 +50,7 @@ class Library:
     has_constructors: bool
     has_destructors: bool
     prints: bool
+    pins_threads: bool
 
 
 def prepare_library(binary: bytes, machine: str, log: str = "") -> Library:
@@ -94,12 +98,13 @@ def _prepare(binary: bytes, machine: str, log: str) -> Library:
         log=log,
         kernels=kernels,
         symbols=symbols,
-        static_bytes=sum(segment["p_memsz"] for segment in loaded),
+        static_bytes=sum(segment["p_memsz"] for segment in segments if segment["p_type"] in ("PT_LOAD", "PT_TLS")),
         needed=needed,
         features=features,
         has_constructors=tags.get(_INIT_ARRAYSZ, 0) > boilerplate,
         has_destructors=tags.get(_FINI_ARRAYSZ, 0) > boilerplate,
         prints=not self_contained or imports_any(_PRINTS),
+        pins_threads=any("setaffinity" in name for name in imports),
     )
 
 

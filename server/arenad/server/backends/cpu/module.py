@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from arenad.server import system
 from arenad.server.backends.cpu.elf import Library
 from arenad.server.backends.guard.native import Call, Feature, NativeLibrary
 from arenad.server.backends.guard.report import Buffers, describe, judge
@@ -20,6 +21,8 @@ _WORD = (1 << 64) - 1
 class CpuModule:
     def __init__(self, workshop: Workshop, library: Library, path: Path, guarded: bool) -> None:
         self._output = workshop.output
+        self._destructors = workshop.destructors
+        self._processors = system.allowed_processors()
         self._integer_registers = workshop.guard.processor.integer_registers
         self._library = library
         self._heap_bytes = 0
@@ -58,6 +61,8 @@ class CpuModule:
         with self._output.capture(on_output) if self._library.prints else contextlib.nullcontext():
             self._native.call(call)
         self._heap_bytes = usage.charged
+        if self._library.pins_threads:  # Those threads go on to run other sessions' kernels.
+            system.allow_processors(self._processors)
         if report.verdict and report.stray:
             raise Poisoned(f"{describe(report, buffers)}, and has threads that cannot be stopped.")
         try:
@@ -73,7 +78,7 @@ class CpuModule:
         self._native.stop()
 
     def close(self) -> None:
-        self._native.close(self._library.has_destructors)
+        self._native.close(self._library.has_destructors, self._destructors)
 
     def _refusal(self) -> str:
         usage = self._native.usage

@@ -5,6 +5,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from enum import IntFlag
 from pathlib import Path
 
@@ -87,12 +88,13 @@ class NativeLibrary:
             if self._library:
                 self._c.arenad_stop(self._library)
 
-    def close(self, has_destructors: bool) -> None:
+    def close(self, has_destructors: bool, while_they_run: AbstractContextManager[None]) -> None:
         if not self.report.verdict and (has_destructors or self._c.arenad_exit_handlers(self._library)):
             destructors = threading.Thread(target=self._c.arenad_finalize, args=[self._library], daemon=True)
-            destructors.start()
-            destructors.join(_DESTRUCTOR_SECONDS)
-            self._stop_while(destructors.is_alive, "a module's destructor")
+            with while_they_run:
+                destructors.start()
+                destructors.join(_DESTRUCTOR_SECONDS)
+                self._stop_while(destructors.is_alive, "a module's destructor")
         self._stop_while(lambda: bool(self._c.arenad_live_threads(self._library)), "a thread that a kernel started")
         with self._lock:
             library, self._library = self._library, None

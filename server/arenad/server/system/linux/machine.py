@@ -1,5 +1,6 @@
 """Facts about this machine and this process."""
 
+import contextlib
 import ctypes
 import fcntl
 import os
@@ -28,6 +29,18 @@ def processor_features() -> str:
     """Differs between processors on which `-march=native` would."""
     facts = _processor()
     return " ".join(facts.get(key, "") for key in ("model name", "flags", "CPU part", "Features"))
+
+
+def allowed_processors() -> set[int]:
+    """Those of the main thread, which runs no kernel."""
+    return os.sched_getaffinity(os.getpid())
+
+
+def allow_processors(processors: set[int]) -> None:
+    """For every thread of this process."""
+    for thread in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(OSError):  # It has just ended.
+            os.sched_setaffinity(int(thread.name), processors)
 
 
 def count_mappings() -> int:

@@ -4,6 +4,7 @@ import ctypes
 import mmap
 import os
 import resource
+from pathlib import Path
 from typing import NoReturn
 
 PAGE = mmap.PAGESIZE
@@ -20,8 +21,12 @@ class Pages:
         libc.mprotect.argtypes = libc.madvise.argtypes = [address, size, number]
         libc.munmap.argtypes = [address, size]
 
-    def is_address_space_limited(self) -> bool:
-        return resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY
+    def address_space_left(self) -> int | None:
+        """None if there is no limit."""
+        limit = resource.getrlimit(resource.RLIMIT_AS)[0]
+        if limit == resource.RLIM_INFINITY:
+            return None
+        return limit - int(Path("/proc/self/statm").read_text().split()[0]) * PAGE
 
     def map(self, size: int, fence: int) -> int:
         """The address of `size` zeroed bytes, with `fence` bytes reserved on each side. Both are whole pages."""

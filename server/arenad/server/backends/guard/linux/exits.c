@@ -1,5 +1,6 @@
 /* A library's ways of ending the process end only its call, and its exit handlers run when it is unloaded. */
 #include "library.h"
+#include <stdio.h>
 #include <string.h>
 
 static void on_abort(void) { misbehaved("called abort()"); }
@@ -14,6 +15,11 @@ static int on_raise(int number) {
     if (number) misbehaved("raised signal %d (%s)", number, strsignal(number));
     return 0;
 }
+
+static void on_err(int status) { misbehaved("called err(%d) or errx(%d)", status, status); }
+
+/* Every later kernel needs these two. */
+static int on_fclose(FILE *stream) { return stream == stdout || stream == stderr ? fflush(stream) : fclose(stream); }
 
 static int at_exit(void (*function)(void *), void *argument) {
     struct library *library = current_library();
@@ -40,6 +46,7 @@ void run_exit_handlers(struct library *library) {
 
 void redirect_exits(struct library *library) {
     static const struct redirect handlers[] = {
+        {"fclose", on_fclose},
         {"__cxa_atexit", at_exit},
         {"__cxa_thread_atexit", at_thread_exit},
         {"__cxa_thread_atexit_impl", at_thread_exit},
@@ -47,7 +54,7 @@ void redirect_exits(struct library *library) {
     static const struct redirect endings[] = {
         {"abort", on_abort},        {"exit", on_exit_call},       {"_exit", on_exit_call},
         {"_Exit", on_exit_call},    {"quick_exit", on_exit_call}, {"raise", on_raise},
-        {"__assert_fail", on_assert}, {"__stack_chk_fail", on_smashed_stack},
+        {"__assert_fail", on_assert}, {"__stack_chk_fail", on_smashed_stack}, {"err", on_err}, {"errx", on_err},
     };
     redirect_imports(library->image, handlers, COUNT(handlers));
     if (library->watch.armed) redirect_imports(library->image, endings, COUNT(endings));

@@ -26,7 +26,10 @@ static void protect_text(struct watch *watch, int protection) {
 void allow_text(struct watch *watch) { protect_text(watch, PROT_READ | PROT_EXEC); }
 
 /* Every thread that is in the code, or returns to it, faults and leaves. */
-void halt(struct watch *watch) { protect_text(watch, PROT_READ); }
+void halt(struct watch *watch) {
+    protect_text(watch, PROT_READ);
+    if (watch->native && watch->armed) wake_threads(watch);
+}
 
 static int openmp_level(const struct watch *watch) { return watch->openmp_level ? watch->openmp_level() : 0; }
 
@@ -85,7 +88,29 @@ static void on_fault(int number, siginfo_t *info, void *context) {
     errno = saved_errno;
 }
 
-static void on_wake(int number) { (void)number; }
+static THREAD_LOCAL volatile bool in_escapable_wait;
+
+static bool must_escape(void) {
+    const struct frame *frame = guard_frame;
+    if (!in_escapable_wait || !frame || frame->watch->report.verdict == FINE || !can_leave(frame)) return false;
+    in_escapable_wait = false;
+    return true;
+}
+
+void begin_escapable_wait(void) {
+    in_escapable_wait = true;
+    if (must_escape()) guard_leave();
+}
+
+int end_escapable_wait(int result) {
+    in_escapable_wait = false;
+    return result;
+}
+
+static void on_wake(int number, siginfo_t *info, void *context) {
+    (void)number, (void)info;
+    if (must_escape()) *program_counter(context) = (word)guard_leave;
+}
 
 _Noreturn void misbehaved(const char *format, ...) {
     if (!can_leave(guard_frame)) abort();
@@ -110,6 +135,7 @@ static void unlock_stream(FILE *stream) {
 
 /* After a thread has left code that was stopped or had crashed. */
 void recover_thread(void) {
+    in_escapable_wait = false;
     unlock_stream(stdout);
     unlock_stream(stderr);
     if (!guard_frame) shrink_thread_stack();
@@ -136,5 +162,5 @@ EXPORT void arenad_install_handlers(void) {
         bool drivers = theirs.sa_flags & SA_SIGINFO && theirs.sa_sigaction != on_fault;
         if (faults[i] == SIGFPE && drivers && !drivers_division_handler.sa_sigaction) drivers_division_handler = theirs;
     }
-    sigaction(WAKE_SIGNAL, &(struct sigaction){.sa_handler = on_wake, .sa_flags = SA_ONSTACK}, NULL);
+    sigaction(WAKE_SIGNAL, &(struct sigaction){.sa_sigaction = on_wake, .sa_flags = SA_SIGINFO | SA_ONSTACK}, NULL);
 }

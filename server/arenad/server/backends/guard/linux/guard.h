@@ -86,6 +86,11 @@ void allow_text(struct watch *);
 void halt(struct watch *);
 _Noreturn void misbehaved(const char *format, ...) __attribute__((format(printf, 1, 2)));
 void recover_thread(void);
+void begin_escapable_wait(void);
+int end_escapable_wait(int result);
+
+/* threads.c */
+void wake_threads(struct watch *); /* of a native library */
 
 /* images.c */
 struct redirect { const char *name; void *to; };

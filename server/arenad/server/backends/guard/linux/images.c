@@ -22,7 +22,7 @@ static int examine(struct dl_phdr_info *image, size_t size, void *data) {
         struct range span = {image->dlpi_addr + header->p_vaddr, image->dlpi_addr + header->p_vaddr + header->p_memsz};
         if (header->p_type == PT_GNU_RELRO) search->relro = (struct range){page_down(span.lo), page_down(span.hi)};
         if (header->p_type != PT_LOAD) continue;
-        found |= inside(&span, search->address);
+        found |= search->address >= span.lo && search->address <= span.hi; /* An empty function may lie at the end. */
         /* Whole pages, since a kernel with no `ret` faults just past its last instruction. */
         if (header->p_flags & PF_X && !(header->p_flags & PF_W) && span.hi - span.lo > search->text.hi - search->text.lo)
             search->text = (struct range){page_down(span.lo), page_up(span.hi)};

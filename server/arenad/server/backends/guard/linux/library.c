@@ -80,15 +80,25 @@ static void flush_stream(FILE *stream) {
     funlockfile(stream);
 }
 
+/* glibc keeps a list of clean-ups in the frames of printf and of waits. Popping a mark drops any that were abandoned. */
+__attribute__((weak)) void _pthread_cleanup_push(struct _pthread_cleanup_buffer *, void (*)(void *), void *);
+__attribute__((weak)) void _pthread_cleanup_pop(struct _pthread_cleanup_buffer *, int);
+static void do_nothing(void *argument) { (void)argument; }
+
 static void enter(struct library *library, struct call *call) {
     static THREAD_LOCAL pid_t tid;
     if (!tid) tid = syscall(SYS_gettid);
     fenv_t daemons_mode;
     fegetenv(&daemons_mode);
     fesetenv(&library->float_mode);
+    swap_openmp_settings(library);
+    struct _pthread_cleanup_buffer mark;
+    if (_pthread_cleanup_push) _pthread_cleanup_push(&mark, do_nothing, NULL);
     library->caller = tid;
     guard_run(&library->watch, (entry)(void *)perform, (word)library, (word)call, 0, 0, 0, call != NULL);
     library->caller = 0;
+    if (_pthread_cleanup_push) _pthread_cleanup_pop(&mark, 0);
+    swap_openmp_settings(library);
     fegetenv(&library->float_mode);
     fesetenv(&daemons_mode);
     flush_stream(stdout);
@@ -114,11 +124,11 @@ EXPORT struct library *arenad_open(const char *path, int flags, char *error, siz
     library->watch.text = &library->text;
     library->watch.native = true;
     library->watch.armed = flags & ARMED;
-    library->watch.openmp_level = dlsym(library->handle, "omp_get_level");
     fegetenv(&library->float_mode);
     pthread_mutex_init(&library->threads_lock, NULL);
     if (flags & PRIVATE_HEAP) redirect_heap(library);
-    redirect_threads(library, flags & SIMPLE_OPENMP);
+    redirect_threads(library);
+    attach_openmp(library, flags & SIMPLE_OPENMP);
     redirect_exits(library);
     return library;
 }
@@ -145,7 +155,6 @@ EXPORT void arenad_stop(struct library *library) {
     if (!library->watch.armed) return;
     decide(&library->watch, STOPPED);
     halt(&library->watch);
-    wake_threads(library);
 }
 
 /* Only once no call is under way and no thread of the library is alive. */

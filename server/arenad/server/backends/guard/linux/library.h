@@ -36,6 +36,18 @@ struct thread {
     void *(*function)(void *), *argument, *result;
 };
 
+struct openmp {
+    bool has_settings;
+    struct openmp_settings { int threads, dynamic, levels, schedule, chunk; } other; /* than those in force */
+    /* The runtime's own functions. */
+    int (*get_threads)(void), (*get_dynamic)(void), (*get_levels)(void);
+    void (*set_threads)(int), (*set_dynamic)(int), (*set_levels)(int);
+    void (*get_schedule)(int *, int *), (*set_schedule)(int, int);
+    void (*start_team)(void (*)(void *), void *, unsigned, unsigned);
+    void (*start_loop[4])(void (*)(void *), void *, unsigned, long, long, long, long, unsigned);
+    void (*start_atomic)(void), (*end_atomic)(void), (*start_critical)(void), (*end_critical)(void);
+};
+
 struct library {
     struct watch watch;
     struct usage usage;
@@ -45,7 +57,7 @@ struct library {
     bool initialized;
     fenv_t float_mode; /* its own, since -ffast-math code changes the thread's */
     _Atomic pid_t caller;
-    void (*start_team)(void (*)(void *), void *, unsigned, unsigned);
+    struct openmp openmp;
     pthread_mutex_t threads_lock; /* guards the taking of entries in `threads` */
     atomic_int thread_count, exit_handler_count;
     struct heap heap;
@@ -62,9 +74,13 @@ void redirect_heap(struct library *);
 void release_heap(struct heap *);
 
 /* threads.c */
-void redirect_threads(struct library *, bool simple_openmp);
-void wake_threads(struct library *);
+void redirect_threads(struct library *);
+bool on_library_thread(void);
 void join_threads(struct library *);
+
+/* openmp.c */
+void attach_openmp(struct library *, bool simple);
+void swap_openmp_settings(struct library *);
 
 /* exits.c */
 void redirect_exits(struct library *);

@@ -26,6 +26,23 @@ __attribute__((used)) void pocl_work_group(word a, word b, word x, word y, word 
     guard_run(&watch, slot->function, a, b, x, y, z, true);
 }
 
+/* Where a kernel must reach undefined behaviour, LLVM emits no code for it at all, not even a return. */
+static bool is_empty(const void *function) {
+#ifdef __GLIBC__
+    Dl_info place;
+    const ElfW(Sym) *symbol = NULL;
+    return dladdr1(function, &place, (void **)&symbol, RTLD_DL_SYMENT) && place.dli_saddr == function && symbol &&
+           !symbol->st_size;
+#else
+    return (void)function, false;
+#endif
+}
+
+static void report_empty(void) {
+    misbehaved("was compiled to nothing, since it always has undefined behaviour, such as using a null pointer or an "
+               "uninitialised one");
+}
+
 static void *look_up(void *library, const char *name) {
     static const char suffix[] = "_workgroup";
     void *function = dlsym(library, name);
@@ -34,11 +51,12 @@ static void *look_up(void *library, const char *name) {
     if (!function || length < strlen(suffix) || strcmp(name + length - strlen(suffix), suffix) ||
         !find_text(function, &text))
         return function;
+    if (is_empty(function)) function = report_empty;
 
     pthread_mutex_lock(&slots_lock);
     int index = -1;
     for (int i = 1; i < slots_used; i++) {
-        if (slots[i].lookups && slots[i].function == (entry)function) {
+        if (slots[i].lookups && slots[i].function == (entry)function && slots[i].library == library) {
             index = i;
             break;
         }

@@ -7,6 +7,7 @@
 #include <pthread.h>
 #include <stdlib.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 
 enum { STACK_BYTES = 32 << 20, SIGNAL_STACK_BYTES = 128 << 10, WIDE_FENCE = 1 << 30, NARROW_FENCE = 1 << 20 };
 
@@ -58,7 +59,9 @@ word thread_stack(bool pooled) {
     if (!own) {
         struct stack *stack = calloc(1, sizeof *stack);
         if (!stack) return 0;
-        if (!(stack->bottom = map_stack(stack->fence = WIDE_FENCE)) &&
+        struct rlimit space; /* A limit on address space is meant for real memory. */
+        bool roomy = !getrlimit(RLIMIT_AS, &space) && space.rlim_cur == RLIM_INFINITY;
+        if (!(roomy && (stack->bottom = map_stack(stack->fence = WIDE_FENCE))) &&
             !(stack->bottom = map_stack(stack->fence = NARROW_FENCE))) {
             free(stack);
             return 0;

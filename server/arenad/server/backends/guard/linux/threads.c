@@ -1,6 +1,5 @@
-/* Threads that a library starts, by itself or through OpenMP, run under its guard too. */
+/* Threads that a library starts run under its guard too. */
 #include "library.h"
-#include <dlfcn.h>
 #include <errno.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -70,42 +69,30 @@ static void leave(void *result) {
     guard_leave();
 }
 
-/* Each member of the team can return early, because the only barrier in such a region is the one at its end. */
-struct team {
-    struct library *library;
-    void (*function)(void *);
-    void *data;
-    fenv_t float_mode;
-    bool pooled;
-};
-
-static void run_team_member(void *argument) {
-    const struct team *team = argument;
-    fesetenv(&team->float_mode);
-    guard_run(&team->library->watch, (entry)(void *)team->function, (word)team->data, 0, 0, 0, 0, team->pooled);
+/* These waits outlast any signal, and a pool's idle threads sit in one. What they wait on is the library's own, so a
+ * thread can be taken straight out of one. A mutex is left alone: it may belong to code that lives on. */
+#define ESCAPABLE(wait) (begin_escapable_wait(), end_escapable_wait(wait))
+static int wait_for_condition(pthread_cond_t *condition, pthread_mutex_t *mutex) {
+    return ESCAPABLE(pthread_cond_wait(condition, mutex));
 }
+static int wait_at_barrier(pthread_barrier_t *barrier) { return ESCAPABLE(pthread_barrier_wait(barrier)); }
 
-static void start_team(void (*function)(void *), void *data, unsigned size, unsigned flags) {
-    struct library *library = current_library();
-    struct team team = {library, function, data, .pooled = !own && &library->watch == running_library};
-    fegetenv(&team.float_mode);
-    library->start_team(run_team_member, &team, size, flags);
-}
+bool on_library_thread(void) { return own; }
 
-void redirect_threads(struct library *library, bool simple_openmp) {
+void redirect_threads(struct library *library) {
     static const struct redirect threads[] = {
         {"pthread_create", create}, {"pthread_join", join}, {"pthread_detach", detach}, {"pthread_exit", leave},
+        {"pthread_cond_wait", wait_for_condition}, {"pthread_barrier_wait", wait_at_barrier},
     };
     redirect_imports(library->image, threads, COUNT(threads));
-    if (simple_openmp && library->watch.armed && (library->start_team = dlsym(library->handle, "GOMP_parallel")))
-        redirect_imports(library->image, &(struct redirect){"GOMP_parallel", start_team}, 1);
 }
 
 static void wake(pid_t tid) {
     if (tid) syscall(SYS_tgkill, getpid(), tid, WAKE_SIGNAL);
 }
 
-void wake_threads(struct library *library) {
+void wake_threads(struct watch *watch) {
+    struct library *library = (struct library *)watch;
     wake(library->caller);
     for (int i = 0; i < library->thread_count; i++) wake(library->threads[i].tid);
 }
