@@ -15,13 +15,14 @@ from rich.table import Table
 
 sys.path.append(str(Path(__file__).resolve().parent.parent / "tests"))
 
+import answer
 import guard_cost
 import release
 import restart
 from arenad.server.system import processor_name
 from bench import Bench, Result
 
-BENCHMARKS = {module.__name__: module for module in (release, restart, guard_cost)}
+BENCHMARKS = {module.__name__: module for module in (release, answer, restart, guard_cost)}
 
 
 def _table(title: str, results: list[Result]) -> Table:
@@ -46,7 +47,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(BENCHMARKS)} (default: all)")
     parser.add_argument("--out", type=Path, default=Path("build/bench"), help="the folder (default: %(default)s)")
-    parser.add_argument("--repeats", type=int, default=30, help="restart takes fewer (default: %(default)s)")
+    parser.add_argument("--repeats", type=int, default=30, help="answer and restart take fewer (default: %(default)s)")
     options = parser.parse_args()
     if unknown := [name for name in options.names if name not in BENCHMARKS]:
         parser.error(f"there is no benchmark {unknown[0]!r}. Choose from {', '.join(BENCHMARKS)}.")

@@ -408,6 +408,16 @@ def test_what_a_stopped_cxx_kernel_took_with_new_is_released(daemon, session, pr
     assert daemon.rss() - before < 8 * MiB
 
 
+def test_malloc_is_counted_in_a_prebuilt_library_that_shares_the_cxx_library(daemon, session, prebuilt):
+    source = """#include <cstdlib>
+    #include <iostream>
+    #include <string>
+    extern "C" void *k(int n) { std::cout << std::string(n, 'x').append("y") << std::endl; return malloc(64 << 20); }"""
+    session.load(prebuilt(source, language="c++")).kernel("k").launch([np.int32(40)])
+    assert session.output == "x" * 40 + "y\n"
+    assert daemon.client.status().sessions[0].module_bytes > 60 * MiB
+
+
 def test_malloc_and_static_data_count_against_the_quota(start_daemon):
     with start_daemon({"limits": {"session_memory": "64MiB"}}).client.session("cpu:0") as session:
         module = session.compile(C_HEADERS + LEAK)

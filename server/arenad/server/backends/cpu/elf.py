@@ -25,7 +25,10 @@ _SYSTEM_LIBRARY = re.compile(r"(ld-linux|lib(c|m|mvec|dl|rt|pthread|atomic|gcc_s
 _SHARES_MEMORY = re.compile(
     r"_*(v?asprintf(_chk)?|getline|getdelim|realpath(_chk)?|canonicalize_file_name|getcwd|get_current_dir_name|wcsdup"
     r"|open_w?memstream|scandir(64)?|backtrace_symbols|cxa_demangle|sched_cpualloc|dlopen)"
-    r"|_Z(?!n[wa]|d[la]|St\d+__throw_|T[IV]|NSt8ios_base4Init|St21ios_base_library_init|St9terminate|St7nothrow"
+)
+# Most of a shared libstdc++ may delete what its caller made with new.
+_SHARES_OBJECTS = re.compile(
+    r"_Z(?!n[wa]|d[la]|St\d+__throw_|T[IV]|NSt8ios_base4Init|St21ios_base_library_init|St9terminate|St7nothrow"
     r"|NSt6chrono).*"
 )
 # All of OpenMP but what openmp.c knows: at a barrier, a lock or a task, a thread that left early strands the others.
@@ -87,7 +90,10 @@ def _prepare(binary: bytes, machine: str, log: str) -> Library:
 
     features = Feature(0) if imports_any(_STARTS_UNSEEN_THREADS) else Feature.ARMED
     if self_contained and not imports_any(_SHARES_MEMORY):
-        features |= Feature.PRIVATE_HEAP
+        if not imports_any(_SHARES_OBJECTS):
+            features |= Feature.PRIVATE_HEAP | Feature.PRIVATE_NEW
+        elif not any(name.startswith(("_Znw", "_Zna")) for name in exports):  # Its own new would call malloc.
+            features |= Feature.PRIVATE_HEAP
     if not imports_any(_SYNCHRONIZES):
         features |= Feature.SIMPLE_OPENMP
     # The compiler's start files, known by this import, bring one constructor and one destructor that do nothing.

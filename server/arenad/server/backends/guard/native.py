@@ -23,6 +23,7 @@ class Feature(IntFlag):
     ARMED = 1
     PRIVATE_HEAP = 2
     SIMPLE_OPENMP = 4
+    PRIVATE_NEW = 8
 
 
 class Usage(ctypes.Structure):

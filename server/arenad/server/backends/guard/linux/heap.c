@@ -267,18 +267,21 @@ static void *on_aligned_new(size_t size, size_t alignment) {
 static void *on_new(size_t size) { return on_aligned_new(size, 0); }
 static void *on_aligned_new_nothrow(size_t size, size_t alignment) { return allocate(size, alignment, false); }
 
-void redirect_heap(struct library *library) {
+void redirect_heap(struct library *library, bool with_new) {
 #define NEW(suffix, to) {"_Znwm" suffix, to}, {"_Znam" suffix, to}
 #define DELETE(suffix) {"_ZdlPv" suffix, on_free}, {"_ZdaPv" suffix, on_free}
-    static const struct redirect redirects[] = {
+    static const struct redirect c[] = {
         {"malloc", on_malloc}, {"calloc", on_calloc}, {"realloc", on_realloc}, {"reallocarray", on_reallocarray},
         {"free", on_free}, {"malloc_usable_size", on_usable_size}, {"strdup", on_strdup}, {"strndup", on_strndup},
         {"memalign", on_memalign}, {"aligned_alloc", on_memalign}, {"posix_memalign", on_posix_memalign},
         {"valloc", on_valloc},
+    };
+    static const struct redirect cxx[] = {
         NEW("", on_new), NEW("RKSt9nothrow_t", on_malloc),
         NEW("St11align_val_t", on_aligned_new), NEW("St11align_val_tRKSt9nothrow_t", on_aligned_new_nothrow),
         DELETE(""), DELETE("m"), DELETE("RKSt9nothrow_t"),
         DELETE("St11align_val_t"), DELETE("mSt11align_val_t"), DELETE("St11align_val_tRKSt9nothrow_t"),
     };
-    redirect_imports(library->image, redirects, COUNT(redirects));
+    redirect_imports(library->image, c, COUNT(c));
+    if (with_new) redirect_imports(library->image, cxx, COUNT(cxx));
 }

@@ -8,7 +8,7 @@
 #include <unistd.h>
 
 /* Mirrored in native.py. */
-enum { ARMED = 1, PRIVATE_HEAP = 2, SIMPLE_OPENMP = 4 };
+enum { ARMED = 1, PRIVATE_HEAP = 2, SIMPLE_OPENMP = 4, PRIVATE_NEW = 8 };
 /* elf.py adds this to the tags of constructors and destructors, so that the loader leaves them to us. */
 enum { DEFERRED = 0x6000a000 };
 
@@ -126,7 +126,7 @@ EXPORT struct library *arenad_open(const char *path, int flags, char *error, siz
     library->watch.armed = flags & ARMED;
     fegetenv(&library->float_mode);
     pthread_mutex_init(&library->threads_lock, NULL);
-    if (flags & PRIVATE_HEAP) redirect_heap(library);
+    if (flags & PRIVATE_HEAP) redirect_heap(library, flags & PRIVATE_NEW);
     redirect_threads(library);
     attach_openmp(library, flags & SIMPLE_OPENMP);
     redirect_exits(library);

@@ -70,7 +70,7 @@ static inline struct library *current_library(void) {
 }
 
 /* heap.c */
-void redirect_heap(struct library *);
+void redirect_heap(struct library *, bool with_new);
 void release_heap(struct heap *);
 
 /* threads.c */
