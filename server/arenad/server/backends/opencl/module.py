@@ -14,7 +14,7 @@ from arenad.server.backends.opencl.buffers import DeviceBuffer, SharedBuffer
 from arenad.server.backends.opencl.driver import Driver, poisoning, refusing
 from arenad.server.backends.opencl.jobs import Program, SpecializeProgram
 from arenad.server.core.device import Outcome, Patience, Run, Value
-from arenad.server.core.errors import InvalidArgument, LaunchError
+from arenad.server.core.errors import InvalidArgument, KernelFault, LaunchError
 from arenad.server.core.kernels import Launch, LocalMemory, Scalar
 from arenad.server.core.units import format_bytes, plural
 
@@ -78,6 +78,8 @@ class OpenCLModule:
                 )
             with poisoning("failed on the device, whose context cannot be trusted now"):
                 self._queue.finish()
+                if self._driver.pocl_files and event.command_execution_status < 0:  # This harms nothing in PoCL.
+                    raise KernelFault("reached undefined behaviour, such as a null pointer or an uninitialised one.")
                 event.wait()
                 return (event.profile.end - event.profile.start) * 1e-9
 
