@@ -44,17 +44,18 @@ def discover(workshop: Workshop) -> list[Device]:
             continue  # a driver whose hardware is absent
         for index, device in enumerate(offered):
             target = Target(platform_index, index, f"{device.name} {device.driver_version} {platform.version}")
-            driver = Driver(workshop, device, target, programs, pocl_files if pocl.is_pocl_cpu(device) else None)
-            devices.append(OpenCLDevice(f"opencl:{len(devices)}", driver))
+            info = describe_device(f"opencl:{len(devices)}", device)
+            files = pocl_files if pocl.is_pocl_cpu(device) else None
+            devices.append(OpenCLDevice(Driver(workshop, device, info, target, programs, files)))
     if not devices:
         raise Unavailable(f"no OpenCL driver has a device. {_INSTALL}")
     return devices
 
 
 class OpenCLDevice:
-    def __init__(self, device_id: str, driver: Driver) -> None:
+    def __init__(self, driver: Driver) -> None:
         self._driver = driver
-        self.info = describe_device(device_id, driver.device)
+        self.info = driver.info
         self.guard_note = "not enabled"
 
     def enable_guard(self) -> None:

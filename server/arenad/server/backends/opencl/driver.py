@@ -10,6 +10,7 @@ from arenad.server.backends.guard.pocl import PoclGuard
 from arenad.server.backends.opencl.jobs import Target
 from arenad.server.backends.opencl.pocl import ProgramFiles
 from arenad.server.backends.workshop import Workshop
+from arenad.server.core.device import DeviceInfo
 from arenad.server.core.errors import LaunchError, Poisoned, QuotaExceeded, Refusal
 
 _OUT_OF_MEMORY = (cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code.OUT_OF_HOST_MEMORY)
@@ -17,10 +18,17 @@ _OUT_OF_MEMORY = (cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code.O
 
 class Driver:
     def __init__(
-        self, workshop: Workshop, device: cl.Device, target: Target, programs: threading.Lock, pocl: ProgramFiles | None
+        self,
+        workshop: Workshop,
+        device: cl.Device,
+        info: DeviceInfo,
+        target: Target,
+        programs: threading.Lock,
+        pocl: ProgramFiles | None,
     ) -> None:
         self.workshop = workshop
         self.device = device
+        self.info = info
         self.target = target
         # Held to build or to drop a program. pyopencl drops one with the GIL held, and if the driver then waited for
         # another thread's build, the watchdog would freeze.

@@ -105,14 +105,14 @@ class OpenCLModule:
 
     def _check(self, launch: Launch, block: tuple[int, ...], values: Sequence[Value]) -> None:
         """Some drivers abort on what is checked here, rather than refuse it."""
-        name, needs, device = launch.kernel, self._needs[launch.kernel], self._driver.device
+        name, needs, info = launch.kernel, self._needs[launch.kernel], self._driver.info
         if launch.returns:
             raise InvalidArgument("an OpenCL kernel returns nothing. Leave out `returns`, and write to a buffer.")
         if launch.shared_bytes:
             raise InvalidArgument("OpenCL has no shared_bytes. Pass LocalMemory(nbytes) as an argument.")
         if len(values) != needs.arguments:
             raise InvalidArgument(f"{name} takes {plural(needs.arguments, 'argument')}, but got {len(values)}.")
-        widest = tuple(device.max_work_item_sizes)
+        widest = info.max_block
         if math.prod(block) > needs.most_threads or any(size > most for size, most in zip(block, widest, strict=False)):
             raise LaunchError(
                 f"a block of {block} is too large: {name} allows {needs.most_threads} threads in a block here, and "
@@ -123,10 +123,10 @@ class OpenCLModule:
         local = [value.size for value in values if isinstance(value, LocalMemory)]
         if not all(local):
             raise InvalidArgument("LocalMemory needs at least 1 byte.")
-        if (total := needs.local_bytes + sum(local)) > device.local_mem_size:
+        if (total := needs.local_bytes + sum(local)) > info.max_shared_bytes:
             raise LaunchError(
                 f"{name} would use {format_bytes(total)} of local memory; the device has "
-                f"{format_bytes(device.local_mem_size)}. Use a smaller tile."
+                f"{format_bytes(info.max_shared_bytes)}. Use a smaller tile."
             )
 
 
@@ -146,7 +146,7 @@ class _OpenCLRun:
         self.values = values
         self.threads = threads
         self.block = block
-        self._groups_per_thread = math.ceil(math.prod(threads) / math.prod(block) / driver.device.max_compute_units)
+        self._groups_per_thread = math.ceil(math.prod(threads) / math.prod(block) / driver.info.compute_units)
         self._fenced = [(index, value.host) for index, value in enumerate(values) if isinstance(value, SharedBuffer)]
 
     def execute(self, heap_room: int, on_output: Callable[[bytes], None]) -> Outcome:

@@ -6,11 +6,12 @@ covers only running.
 """
 
 import ctypes
+import functools
 import os
 import shutil
 import threading
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import psutil
@@ -47,13 +48,20 @@ def specialize_for(shape: str) -> None:
     # is a list, and commas pad it to one length.
     value = shape.encode().ljust(_SPECIALIZE_BYTES, b",")
     os.environb[_SPECIALIZE] = value
+    read = _setting_reader()
+    if read and (copy := read(_SPECIALIZE, None)) and len(ctypes.string_at(copy)) == len(value):
+        ctypes.memmove(copy, value, len(value))
+
+
+@functools.cache
+def _setting_reader() -> Callable[[bytes, None], int | None] | None:
+    """PoCL's own function, which gives the address of its copy of a setting. Only once PoCL is loaded."""
     mapped = (Path(mapping.path) for mapping in psutil.Process().memory_maps())
-    if library := next((path for path in mapped if path.name.startswith("libpocl.so")), None):
-        read = getattr(ctypes.CDLL(str(library)), "pocl_get_string_option", None)
-        if read is not None:
-            read.restype = ctypes.c_void_p
-            if (copy := read(_SPECIALIZE, None)) and len(ctypes.string_at(copy)) == len(value):
-                ctypes.memmove(copy, value, len(value))
+    library = next((path for path in mapped if path.name.startswith("libpocl.so")), None)
+    read = getattr(ctypes.CDLL(str(library)), "pocl_get_string_option", None) if library else None
+    if read is not None:
+        read.restype = ctypes.c_void_p
+    return read
 
 
 def program_folders() -> tuple[str, ...]:
