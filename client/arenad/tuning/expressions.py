@@ -6,6 +6,7 @@ Nothing that one can reach has attributes to offer: names give plain values, and
 import ast
 import math
 import operator
+import re
 import time
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -13,6 +14,7 @@ from typing import Any
 
 from arenad.tuning.errors import ProblemError
 from arenad.tuning.fields import Field, suggest
+from arenad.tuning.literals import plain, read_word
 
 Scope = Mapping[str, Any]
 Step = Callable[[Scope], Any]
@@ -24,6 +26,7 @@ _MOST_ITEMS = 100_000
 _MOST_SECONDS = 2.0
 DEADLINE = "#deadline"  # in a scope, under a name that no expression can spell
 _TRUTHS = {"true": True, "false": False}
+_OTHER_TRUTHS = ("yes", "no", "on", "off")
 _TOO_LARGE = f"a number is larger than 2 ** {_MOST_BITS}"
 
 COMPARISONS: Mapping[type, Callable[[Any, Any], Any]] = {
@@ -144,6 +147,7 @@ class Expression:
                 tree = ast.parse(text.replace("\n", " "), mode="eval").body
         except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
             hint = " Write `and` and `or`, as in Python." if "&&" in text or "||" in text else ""
+            hint += " Write `not` for `!`." if re.search("!(?!=)", text) else ""
             reason = error.msg if isinstance(error, SyntaxError) else "it is nested too deeply"
             raise self.field.error(f"`{text:.200}` is not an expression: {reason.rstrip('.?')}.{hint}") from None
         level: list[ast.AST] = [tree]
@@ -201,11 +205,16 @@ class Expression:
     def _name(self, name: str, local: frozenset[str]) -> Step:
         if name in local or name in self._offered:
             self.names |= {name} - local
-            return operator.itemgetter(name)
+            return lambda scope: read_word(value) if type(value := scope[name]) is str else value
         if (value := self.constants.get(name, _TRUTHS.get(name.lower()))) is None:
             known = [*self._offered, *self.constants]
-            raise self.field.error(f"the name {name!r} is not known here. {suggest(name, known)}")
-        return lambda _: value
+            remedy = "Write 0 and 1, or false and true." if name.lower() in _OTHER_TRUTHS else suggest(name, known)
+            raise self.field.error(f"the name {name!r} is not known here. {remedy}")
+        constant = self._constant(read_word(value) if isinstance(value, str) else value)
+        return lambda _: constant
+
+    def _constant(self, value: Any) -> Any:
+        return plain(value)
 
     def _comprehension(self, item: ast.expr, loops: list[ast.comprehension], local: frozenset[str]) -> Step:
         stages: list[tuple[str, Step, list[Step]]] = []

@@ -3,10 +3,10 @@
 import hashlib
 import json
 import keyword
-import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,8 @@ from arenad.client import Candidate
 from arenad.tuning.arguments import Argument, Data
 from arenad.tuning.expressions import Expression, Scope
 from arenad.tuning.fields import Field
-from arenad.tuning.records import Configuration, Value
+from arenad.tuning.macros import Spellings
+from arenad.tuning.records import Configuration
 from arenad.tuning.sources import Code
 from arenad.tuning.space import Parameters, Space
 
@@ -79,12 +80,15 @@ class Problem:
         arrays = (*self.arguments, *self.variables.values(), *self.answers.values())
         return sum(data.array.nbytes for data in arrays if isinstance(data, Data))
 
+    @cached_property
+    def spellings(self) -> Spellings:
+        return Spellings(self.parameters)
+
     def candidate(self, configuration: Configuration, launch: Launch | None = None) -> Candidate:
         """Raises `ProblemError`."""
         launch = launch or self.launch
-        defines = {name: check_value(value.field, value(configuration)) for name, value in launch.defines.items()}
         return Candidate(
-            defines={**defines, **configuration},
+            defines=self.spellings.macros(configuration, launch.defines),
             grid=[extent.whole(configuration) for extent in launch.grid] or None,
             block=[extent.whole(configuration) for extent in launch.block] or None,
             shared_bytes=launch.shared_bytes.whole(configuration) if launch.shared_bytes else None,
@@ -103,10 +107,10 @@ class Problem:
 
     def fingerprint(self) -> dict[str, str]:
         """A hash of each part that bears on a result. Comments, layout and the way of searching do not."""
-        launch, reference = self.launch, self.reference
+        launch, reference, code = self.launch, self.reference, self.launch.code.identity
         parts = {
-            "kernel": [launch.code.language, launch.code.source, launch.code.options, launch.kernel, launch.defines],
-            "headers": launch.code.headers,
+            "kernel": [code["language"], code["source"], code["options"], launch.kernel, launch.defines],
+            "headers": code["headers"],
             "constants": self.constants,
             "parameters": self.parameters,
             "restrictions": self.restrictions,
@@ -123,7 +127,7 @@ class Problem:
 
 
 def _describe(part: object) -> object:
-    return vars(part) if isinstance(part, Code) else str(part)
+    return part.identity if isinstance(part, Code) else str(part)
 
 
 def check_answers(place: Field, arguments: Sequence[Argument], answers: Mapping[int, Data]) -> Mapping[int, Data]:
@@ -143,21 +147,6 @@ def check_name(place: Field, name: str, *taken: Mapping[str, object]) -> str:
     if any(name in names for names in taken):
         raise place.error(f"the name {name!r} is already in use. Choose another.")
     return name
-
-
-def check_value(place: Field, value: object) -> Value:
-    """One that can be a macro's."""
-    if isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)):
-        return value
-    if isinstance(value, str) and value.isprintable() and not value.rstrip().endswith("\\"):
-        return value
-    raise place.error(f"{value!r:.40} is neither a finite number nor one line of text.")
-
-
-def list_values(place: Field, constants: Scope) -> tuple[Value, ...]:
-    """A parameter's, from an expression."""
-    values = Expression(place, constants)({})
-    return tuple(dict.fromkeys(check_value(place, v) for v in (values if isinstance(values, tuple) else [values])))
 
 
 def check_parameters(place: Field, parameters: Parameters) -> None:

@@ -9,9 +9,9 @@ from typing import Any
 
 from arenad.tuning.arguments import Argument, Data, Local, Scalar, compute, load, randomize
 from arenad.tuning.arrays import DTYPES, ArrayExpression
-from arenad.tuning.errors import ProblemError
 from arenad.tuning.expressions import Expression, Scope, read_number, read_whole
 from arenad.tuning.fields import Field, suggest
+from arenad.tuning.macros import MacroExpression, list_macros, list_values, read_value
 from arenad.tuning.problem import (
     MOST_SAMPLES,
     Launch,
@@ -21,12 +21,10 @@ from arenad.tuning.problem import (
     check_answers,
     check_name,
     check_parameters,
-    check_value,
-    list_values,
 )
 from arenad.tuning.records import Value
 from arenad.tuning.search import MOST_SEED, STRATEGIES
-from arenad.tuning.sources import BACKENDS, language_of, read_code
+from arenad.tuning.sources import BACKENDS, Code, language_of, read_code, read_options
 from arenad.tuning.t1 import is_t1, read_t1
 
 _VERSION = "1"
@@ -53,12 +51,17 @@ class _Reader:
         self._constants: dict[str, Any] = {}
         for name, field in top["constants"].entries().items():
             check_name(field, name)
-            self._constants[name] = self._values(field) if field.is_list else Expression(field, self._constants)({})
+            value = self._values(field) if field.is_list else MacroExpression(field, self._constants)({})
+            self._constants[name] = value
         self._parameters = {
             check_name(field, name, self._constants): self._values(field)
             for name, field in top["parameters"].needed().entries().items()
         }
         check_parameters(top["parameters"], self._parameters)
+        self._defines = {
+            check_name(field, name, self._parameters): MacroExpression(field, self._constants, self._parameters)
+            for name, field in self._kernel["defines"].entries().items()
+        }
         self._arguments: dict[str, Argument] = {}
 
     def problem(self) -> Problem:
@@ -97,35 +100,24 @@ class _Reader:
         return values
 
     def _value(self, field: Field) -> Value:
-        """A number, an expression of the constants, or else a word for the compiler, such as `float4` or `1.0f`."""
-        if not field:
-            raise field.error("this is empty. For a macro with no value, write \"''\".")
-        if re.fullmatch(r"-?0\d+", text := field.text()):
-            raise field.error(f"C would read {text} as octal. Write it with no leading zero.")
-        if not field.is_quoted and re.search(r"\sfor\s.*\sin\s", text):
-            raise field.error("YAML takes this for a list of one word. Put quotes round the whole comprehension.")
-        expression = None
-        if not field.is_quoted or re.fullmatch(r"''|-?[\d.]+([eE][-+]?\d+)?", text):
-            try:
-                expression = Expression(field, self._constants)
-            except ProblemError:
-                if re.search(r"//|\*\*\s*\w", text):  # These are no C, so it was meant as an expression.
-                    raise
-        return check_value(field, expression({}) if expression else text)
+        return read_value(field, self._constants)
+
+    def _code(self, file: Field) -> Code:
+        options, headers = read_options(self._kernel["options"]), self._kernel["headers"].items()
+        macros = list_macros(self._top["parameters"].entries().values(), self._parameters, self._defines)
+        return read_code(file, file.path(), self._language, options, headers, macros)
 
     def _launch(self) -> Launch:
         top, kernel = self._top, self._kernel
-        options = kernel["options"]
-        words = [item.text() for item in options.items()] if options.is_list or not options else options.text().split()
         if top["shared_bytes"] and self._language != "cuda":
             raise top["shared_bytes"].error("this is for CUDA. On OpenCL, pass an argument with `local_bytes`.")
         return Launch(
-            read_code(kernel["file"], kernel["file"].path(), self._language, words, kernel["headers"].items()),
+            self._code(kernel["file"]),
             kernel["name"].text(),
             self._extents(top["grid"]),
             self._extents(top["block"]),
             self._expression(top["shared_bytes"]) if top["shared_bytes"] else None,
-            {check_name(f, n, self._parameters): self._expression(f) for n, f in kernel["defines"].entries().items()},
+            self._defines,
         )
 
     def _extents(self, field: Field) -> tuple[Expression, ...]:
@@ -197,9 +189,7 @@ class _Reader:
         if field["name"]:
             changes["kernel"] = field["name"].text()
         if file := field["file"]:
-            changes["code"] = read_code(
-                file, file.path(), self._language, own.code.options, self._kernel["headers"].items()
-            )
+            changes["code"] = self._code(file)
         configuration = {name: values[0] for name, values in self._parameters.items()}
         configuration |= {n: self._value(f) for n, f in field["configuration"].only(*configuration).entries().items()}
         outputs = {self._output(item.text(), item)[0] for item in field["outputs"].items()}

@@ -7,9 +7,12 @@ import yaml
 
 from arenad.v1.text import decode_text
 
+_NO_TAGS = "YAML drops a `!` and the word that it starts. In a condition, write `not`; put quotes round other text."
+_STANDARD_TAGS = ("str", "int", "float", "bool", "null", "seq", "map")
 # For a line that is not valid YAML.
 _HINTS = {
     r"^[^#]*\t": "Use spaces, not tabs.",
+    r"^[^#\"']*(^|[\s,[{])!(?!=)": _NO_TAGS,
     r"^```": "Remove the ``` lines.",
     r": +\[[\da-fA-F:]+\]:\d": 'Put quotes round an IPv6 address: "[::1]:7451".',
     r'^[^#]*"[^"]*\\': "In double quotes a backslash starts an escape. Use single quotes, or forward slashes.",
@@ -17,7 +20,7 @@ _HINTS = {
 }
 
 
-def read_text(path: Path, what: str, mistake: type[Exception], most: int = 1 << 20, errors: str = "strict") -> str:
+def read_bytes(path: Path, what: str, mistake: type[Exception], most: int) -> bytes:
     try:
         with path.open("rb") as file:
             data = file.read(most + 1)
@@ -25,6 +28,11 @@ def read_text(path: Path, what: str, mistake: type[Exception], most: int = 1 << 
         raise mistake(f"{path}: cannot read the {what}: {error.strerror}.") from None
     if len(data) > most:
         raise mistake(f"{path}: this is too large to be a {what}.")
+    return data
+
+
+def read_text(path: Path, what: str, mistake: type[Exception], most: int = 1 << 20, errors: str = "strict") -> str:
+    data = read_bytes(path, what, mistake, most)
     try:
         return decode_text(data, errors)
     except UnicodeDecodeError as error:
@@ -34,6 +42,8 @@ def read_text(path: Path, what: str, mistake: type[Exception], most: int = 1 << 
 
 def parse_yaml(path: Path, text: str, what: str, mistake: type[Exception]) -> yaml.Node | None:
     try:
+        if line := _first_tag(text):
+            raise mistake(f"{path}:{line}: {_NO_TAGS}")
         node: yaml.Node | None = yaml.compose(text, yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
@@ -47,6 +57,14 @@ def parse_yaml(path: Path, text: str, what: str, mistake: type[Exception]) -> ya
     except RecursionError:
         raise mistake(f"{path}: this is nested too deeply to be a {what}.") from None
     return node
+
+
+def _first_tag(text: str) -> int | None:
+    """Its line. A tag such as `!!str` says what the text already does, so it loses nothing."""
+    for token in yaml.scan(text, yaml.SafeLoader) if "!" in text else ():
+        if isinstance(token, yaml.TagToken) and not (token.value[0] == "!!" and token.value[1] in _STANDARD_TAGS):
+            return int(token.start_mark.line) + 1
+    return None
 
 
 def is_null(node: yaml.Node) -> bool:

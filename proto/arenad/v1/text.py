@@ -11,12 +11,20 @@ _MARKS = {
 }
 
 
-def decode_text(data: bytes, errors: str = "strict") -> str:
+def decode_exactly(data: bytes, errors: str = "strict") -> str:
+    """Drops only the marks of the file's start and end."""
     unmarked = "utf-16-be" if data[:1] == b"\0" else "utf-16-le" if data[1:2] == b"\0" else "utf-8-sig"
     text = data.decode(next((name for mark, name in _MARKS.items() if data.startswith(mark)), unmarked), errors)
-    # Editors and web pages leave these behind, and nobody can see them.
-    lines = text.lstrip("\ufeff").rstrip("\x1a").replace("\xa0", " ").splitlines()
-    return "\n".join(line.rstrip() for line in lines)
+    return text.lstrip("\ufeff").rstrip("\x1a")
+
+
+def tidy(text: str) -> str:
+    """Editors and web pages leave these behind, and nobody can see them."""
+    return "\n".join(line.rstrip() for line in text.replace("\xa0", " ").splitlines())
+
+
+def decode_text(data: bytes, errors: str = "strict") -> str:
+    return tidy(decode_exactly(data, errors))
 
 
 def tidy_pem(data: bytes) -> bytes:
