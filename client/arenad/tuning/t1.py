@@ -12,9 +12,10 @@ from arenad.tuning.arguments import Argument, Data, Dtype, Local, Scalar, comput
 from arenad.tuning.arrays import DTYPES, ArrayExpression
 from arenad.tuning.expressions import Expression, read_number, read_whole
 from arenad.tuning.fields import Field
-from arenad.tuning.problem import Launch, Problem, Search, check_answers, check_name, check_parameters, list_values
+from arenad.tuning.macros import list_macros, list_values
+from arenad.tuning.problem import Launch, Problem, Search, check_answers, check_name, check_parameters
 from arenad.tuning.records import Value
-from arenad.tuning.sources import read_code
+from arenad.tuning.sources import read_code, read_options
 from arenad.tuning.space import Space
 
 _AXES = "XYZ"
@@ -98,9 +99,8 @@ class _Reader:
         kernel, file = self._kernel, self._kernel["KernelFile"]
         above = file.file.absolute().parent.parent / file.text().replace("\\", "/")  # Kernel Tuner looks there too.
         path = next(filter(os.path.isfile, (file.path(), above)), file.path())
-        code = read_code(
-            file, path, self._language, [item.text() for item in kernel["CompilerOptions"].items() if item]
-        )
+        macros = list_macros(self._top["ConfigurationSpace"]["TuningParameters"].items(), self._parameters, {})
+        code = read_code(file, path, self._language, read_options(kernel["CompilerOptions"]), macros=macros)
         if self._language == "c":
             return Launch(code, kernel["KernelName"].text())
         block = self._extents(kernel["LocalSize"])
