@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from arenad.client import CompileError, InvalidArgument, QuotaExceeded, SessionTimeout
+from arenad.client import CompileError, InvalidArgument, KernelFault, QuotaExceeded, SessionTimeout
 from harness import Daemon, MiB
 from kernels import (
     COMMON,
@@ -121,6 +121,78 @@ def test_empty_buffer_can_be_an_argument(session):
     empty = session.alloc(0, np.float32)
     launch(session, compile_common(session), "add", empty, empty, empty, np.int32(0))
     assert empty.download().shape == (0,)
+
+
+FLOATS = (np.float16, ml_dtypes.bfloat16, np.float32, np.float64)
+
+
+def slack_of(session, buffer, start, stop):
+    """What a kernel reads at those byte offsets."""
+    body = "K(k)(G char *out, G const volatile char *in, int start, int n) { EACH(i, n) out[i] = in[start + i]; }"
+    module, out = session.compile(source_for(session.device, body)), session.alloc(stop - start, np.uint8)
+    launch(session, module, "k", out, buffer, np.int32(start), np.int32(stop - start))
+    module.unload()
+    return out.download()
+
+
+@pytest.mark.parametrize("size", [1, 1002, 1004, 1007, 1008])
+def test_slack_reads_as_nan_of_every_width_and_as_a_large_integer(session, size):
+    seen = slack_of(session, session.alloc(size, np.uint8), -512, -(-size // 128) * 128)
+    for dtype in (*FLOATS, np.int16, np.int32, np.int64):
+        numbers, width = seen.view(dtype), np.dtype(dtype).itemsize
+        slack = np.concatenate([numbers[: 512 // width], numbers[-(-(512 + size) // width) :]])
+        with np.errstate(invalid="ignore"):
+            assert (np.isnan(slack) if dtype in FLOATS else slack > 0.99 * np.iinfo(dtype).max).all(), dtype
+    assert not seen[512 : 512 + size].any()
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_slack_of_a_float_array_is_a_signalling_nan_of_its_type(session, dtype):
+    width = np.dtype(dtype).itemsize
+    seen = slack_of(session, session.alloc(9, dtype), -512, 128).view(dtype)
+    slack = np.concatenate([seen[: 512 // width], seen[512 // width + 9 :]])
+    with np.errstate(invalid="ignore"):
+        assert np.isnan(slack).all()
+    assert not (slack.view(f"u{width}") >> (ml_dtypes.finfo(dtype).nmant - 1) & 1).any()
+
+
+@pytest.mark.parametrize("index", [-2, -1, 301, 302])
+@pytest.mark.parametrize(
+    ("element", "dtype", "statement"),
+    [
+        ("int", np.int32, "out[i] = -1"),
+        ("int", np.int32, "out[i] = in[i]"),
+        ("short", np.int16, "out[i] = in[i]"),
+        ("float", np.float32, "out[i] = in[i]"),
+        ("float", np.float32, "out[i] += 1"),
+        ("float", np.float32, "out[i] += in[i]"),
+        ("double", np.float64, "out[i] += 1"),
+    ],
+)
+def test_write_to_the_slack_is_a_fault_that_costs_nobody_else(
+    target, client, session, element, dtype, statement, index
+):
+    body = f"K(k)(G const {element} *in, G {element} *out, int i) {{ {statement}; }}"
+    module, buffers = session.compile(source_for(session.device, body)), [session.alloc(301, dtype) for _ in range(2)]
+    launch(session, module, "k", *reversed(buffers), np.int32(0))
+    with client.session(target[1]) as other:
+        kept = other.upload(np.arange(4))
+        with pytest.raises(KernelFault, match=f"{'before the start' if index < 0 else 'past the end'} of argument 1"):
+            launch(session, module, "k", *buffers, np.int32(index))
+        assert kept.download().tolist() == [0, 1, 2, 3]
+
+
+def test_write_to_the_slack_in_a_later_timed_run_is_a_fault(session):
+    body = "K(k)(G int *runs) { if (++*runs == 6) runs[1] = 0; }"
+    kernel = session.compile(source_for(session.device, body)).kernel("k")
+    with pytest.raises(KernelFault, match="past the end of argument 0: at byte offset 4 "):
+        kernel.benchmark([session.alloc(1, np.int32)], min_samples=10, **geometry(session.device))
+
+
+def test_buffer_can_be_passed_twice(session):
+    data = session.upload(np.arange(5, dtype=np.float32))
+    launch(session, compile_common(session), "add", data, data, data.view(np.uint8), np.int32(5))
+    assert data.download().tolist() == [0, 2, 4, 6, 8]
 
 
 def test_scalars_of_every_width_arrive_whole(session):

@@ -42,7 +42,7 @@ class CpuModule(Module):
     def initializer(self) -> Run | None:
         # Destructors run only in a library that was initialised. Any other is initialised by its first launch.
         needed = self._library.has_constructors or self._library.has_destructors
-        return _CpuRun(self, Call(), (), 0) if needed else None
+        return _CpuRun(self, Call(), Buffers(), 0) if needed else None
 
     def prepare(self, launch: Launch, values: Sequence[Value], patience: Patience) -> Run:
         if launch.shared_bytes or ((extents := launch.grid + launch.block) and set(extents) != {1}):
@@ -65,11 +65,12 @@ class CpuModule(Module):
             else:
                 raise InvalidArgument(f"argument {index} is not a buffer, an integer or a float. Put it in a buffer.")
         call.pass_arguments(words, self._integer_registers)
-        return _CpuRun(self, call, buffers, returns.size if returns else 0)
+        return _CpuRun(self, call, Buffers(buffers, launch), returns.size if returns else 0)
 
     def call(self, call: Call, buffers: Buffers, heap_room: int, on_output: Callable[[bytes], None]) -> None:
         report, usage = self._native.report, self._native.usage
         usage.limit, usage.refused = self._heap_bytes + heap_room, 0
+        buffers.poison()
         if self._library.prints:
             with self._output.capture(on_output):
                 self._native.call(call)
@@ -109,7 +110,7 @@ class CpuModule(Module):
         buffers = [(i, it) for i, it in zip(frame.host_tensors, values, strict=True) if isinstance(it, HostBuffer)]
         call = Call(function=self._native.packed_caller)
         call.pass_arguments([(frame.lay_out(function, dict(buffers)), False)], self._integer_registers)
-        return PackedRun(_CpuRun(self, call, buffers, 0), frame)
+        return PackedRun(_CpuRun(self, call, Buffers(buffers), 0), frame)
 
     def _refusal(self) -> str:
         usage = self._native.usage

@@ -6,6 +6,7 @@ from functools import partial
 
 from arenad.server.backends.cuda.driver import call, cu, refusing
 from arenad.server.backends.cuda.lane import STAGING_BYTES, Lane
+from arenad.server.backends.slack import DEVICE_SLACK_BYTES, Slack
 from arenad.server.core.errors import QuotaExceeded
 from arenad.server.core.units import format_bytes
 
@@ -63,16 +64,30 @@ class Region:
 
 
 class Allocation(Region):
-    """Plain cuMemAlloc: pooled, mapped and managed memory can each outlive its context, or forbid host access."""
+    """Plain cuMemAlloc: pooled, mapped and managed memory can each outlive its context, or forbid host access.
+
+    The driver packs allocations side by side, so each takes slack of its own on both sides.
+    """
 
     def __init__(
         self, lane: Lane, size: int, on_close: Callable[["Allocation"], object] = lambda _closed: None
     ) -> None:
         with lane.context.allocating(), refusing(f"a buffer of {format_bytes(size)}", QuotaExceeded):
-            super().__init__(lane, int(call(cu.cuMemAlloc, max(size, 1))), size)
+            self._start = int(call(cu.cuMemAlloc, size + 2 * DEVICE_SLACK_BYTES))
         lane.context.hold()
+        super().__init__(lane, self._start + DEVICE_SLACK_BYTES, size)
+        self.slack = Slack(DEVICE_SLACK_BYTES, size, DEVICE_SLACK_BYTES)
         self._on_close = on_close
+
+    def read_slack(self) -> list[bytes]:
+        lane = self._lane
+        with lane.staging_lock, lane.context.current():
+            places = [(lane.staging + i * DEVICE_SLACK_BYTES, side) for i, side in enumerate(self.slack.sides)]
+            for place, side in places:
+                call(cu.cuMemcpyDtoHAsync, place, self.address + side.start, len(side), lane.copy_stream)
+            self._wait()
+            return [ctypes.string_at(place, len(side)) for place, side in places]
 
     def close(self) -> None:
         self._on_close(self)
-        self._lane.context.release(partial(call, cu.cuMemFree, self.address))
+        self._lane.context.release(partial(call, cu.cuMemFree, self._start))

@@ -14,7 +14,8 @@ from arenad.server.backends.cuda.image import DEFAULT_STACK_BYTES, Function, Ima
 from arenad.server.backends.cuda.jobs import AssembleGuarded
 from arenad.server.backends.cuda.lane import Lane
 from arenad.server.backends.cuda.launching import Arguments, Shape, pointer, run_kernel
-from arenad.server.backends.cuda.program import Entry, Program, Target
+from arenad.server.backends.cuda.program import Program, Target
+from arenad.server.backends.slack import PaddedArguments
 from arenad.server.backends.workshop import Workshop
 from arenad.server.core.arena import Arena
 from arenad.server.core.checks import check_geometry
@@ -78,7 +79,8 @@ class CudaModule(Module):
         self.image.allow_shared(function, shape.shared_bytes)
         bench.exposed.update(value for value in values if isinstance(value, Allocation))
         guarded = self._guarded_image(patience) if bench.stretch and entry.screened else entry.unguarded
-        return _CudaRun(self, entry, shape, values, guarded if bench.stretch else "", bench.gate_binary(patience))
+        gate = bench.gate_binary(patience)
+        return _CudaRun(self, launch, shape, values, guarded if bench.stretch else "", gate)
 
     def charge_stack(self, function: Function, room: int) -> None:
         needed = max(0, function.local_bytes - DEFAULT_STACK_BYTES) * self.bench.traits.resident_threads
@@ -113,14 +115,21 @@ class CudaModule(Module):
 
 class _CudaRun(Run):
     def __init__(
-        self, module: CudaModule, entry: Entry, shape: Shape, values: Sequence[Value], guarded: Image | str, gate: bytes
+        self,
+        module: CudaModule,
+        launch: Launch,
+        shape: Shape,
+        values: Sequence[Value],
+        guarded: Image | str,
+        gate: bytes,
     ) -> None:
         self._module = module
         self._lane = module.bench.lane
-        self._symbol = entry.symbol
-        self._function = module.image.function(entry.symbol)
+        self._symbol = module.program.entries[launch.kernel].symbol
+        self._function = module.image.function(self._symbol)
         self._shape = shape
         self._variables = [value for value in values if type(value) is Region]
+        self._buffers = PaddedArguments([(i, it) for i, it in enumerate(values) if isinstance(it, Allocation)], launch)
         self._arguments = Arguments(list(map(_as_bytes, values)))
         self._guarded = guarded
         self._gate = gate
@@ -142,9 +151,11 @@ class _CudaRun(Run):
     def execute(self, heap_room: int, on_output: Callable[[bytes], None]) -> Outcome:
         self._module.charge_stack(self._function, heap_room)
         gate = self._lane.gate(self._gate) if self._has_run else None
+        self._buffers.poison()
         with self._module.printing_to(on_output):
             outcome = run_kernel(self._lane, self._function.handle, self._shape, self._arguments, gate)
         self._has_run = True
+        self._buffers.check()
         return outcome
 
     def stop(self) -> None:
@@ -159,6 +170,7 @@ class _CudaRun(Run):
         screening.arm(lane, module.image, guarded, symbols)
         variables = {*filter(None, map(module.image.variable, symbols)), *self._variables}
         printed: list[bytes] = []
+        self._buffers.poison()  # The copy must read what the kernel itself will.
         with screening.undoing(lane, arena, [*module.bench.exposed, *variables]):
             try:
                 with module.printing_to(printed.append), self._open_to_stops(), timed(module.bench.stretch):

@@ -3,10 +3,10 @@
 import ctypes
 import signal
 import sys
-from collections.abc import Sequence
 from enum import IntEnum
 
 from arenad.server.backends.hostmemory import HostBuffer
+from arenad.server.backends.slack import PaddedArguments, out_of_bounds
 from arenad.server.core.errors import KernelFault, SessionEnded
 
 _NULL_PAGE = 64 << 10
@@ -37,17 +37,14 @@ class Report(ctypes.Structure):
     )
 
 
-# The buffers of a launch, each with its place among the arguments.
-Buffers = Sequence[tuple[int, HostBuffer]]
+Buffers = PaddedArguments[HostBuffer]
 
 
 def judge(report: Report, buffers: Buffers) -> None:
     """Raises unless the run ended by itself and stayed inside its buffers."""
     if report.verdict:
         raise SessionEnded if report.verdict == Verdict.STOPPED else KernelFault(f"{describe(report, buffers)}.")
-    for index, buffer in buffers:
-        if (offset := buffer.find_overrun()) is not None:
-            raise KernelFault(f"wrote {_out_of_bounds(index, buffer, offset)}.")
+    buffers.check()
 
 
 def describe(report: Report, buffers: Buffers) -> str:
@@ -71,15 +68,10 @@ def describe(report: Report, buffers: Buffers) -> str:
         return f"used a null pointer ({name} at address {report.address:#x})"
     for index, buffer in buffers:
         if buffer.is_fenced_by(report.address):
-            return f"accessed memory {_out_of_bounds(index, buffer, report.address - buffer.address)} ({name})"
+            return f"accessed memory {out_of_bounds(index, buffer.size, report.address - buffer.address)} ({name})"
     return f"used a wild pointer ({name} at address {report.address:#x})"
 
 
 def _name(number: int) -> str:
     name = signal.Signals(number).name
     return _WINDOWS_NAMES[name] if sys.platform == "win32" else name
-
-
-def _out_of_bounds(index: int, buffer: HostBuffer, offset: int) -> str:
-    side = "before the start" if offset < 0 else "past the end"
-    return f"out of bounds, {side} of argument {index}: at byte offset {offset} of a buffer of {buffer.size} bytes"

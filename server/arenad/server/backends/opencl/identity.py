@@ -8,6 +8,8 @@ import uuid
 import pyopencl as cl
 
 from arenad.server import system
+from arenad.server.backends.opencl.buffers import slack_bytes
+from arenad.server.backends.opencl.pocl import is_pocl_cpu
 from arenad.server.core.device import HOST, DeviceInfo
 
 _DEVICE_UUID = 0x106A
@@ -26,7 +28,7 @@ def describe_device(device_id: str, device: cl.Device) -> DeviceInfo:
         driver_version=f"{device.platform.name} {device.driver_version}",
         compute_units=device.max_compute_units,
         languages=("opencl",),
-        max_buffer_bytes=device.max_mem_alloc_size,
+        max_buffer_bytes=device.max_mem_alloc_size - (0 if is_pocl_cpu(device) else 2 * slack_bytes(device)),
         silicon=HOST if kind == "cpu" else identity or device_id,
         memory_pool=HOST if kind == "cpu" or _shares_ram(device) else identity or device_id,
         uuid=identity,

@@ -8,11 +8,12 @@ from dataclasses import dataclass
 
 import pyopencl as cl
 
-from arenad.server.backends.guard.report import Report, judge
+from arenad.server.backends.guard.report import Buffers, Report, judge
 from arenad.server.backends.opencl import pocl
 from arenad.server.backends.opencl.buffers import DeviceBuffer, SharedBuffer
 from arenad.server.backends.opencl.driver import Driver, poisoning, refusing
 from arenad.server.backends.opencl.jobs import Program, SpecializeProgram
+from arenad.server.backends.slack import PaddedArguments
 from arenad.server.core.checks import check_geometry
 from arenad.server.core.device import Module, Outcome, Patience, Run, Value
 from arenad.server.core.errors import InvalidArgument, KernelFault, LaunchError, Refusal
@@ -62,7 +63,7 @@ class OpenCLModule(Module):
             driver.pocl_files.add(_specialize(driver, self._program, shape, patience))
             self._shapes.add(shape)
         threads = tuple(groups * size for groups, size in zip(grid, block, strict=True))
-        return _OpenCLRun(self, driver, launch.kernel, values, threads, block)
+        return _OpenCLRun(self, driver, launch, values, threads, block)
 
     def run(self, launch: "_OpenCLRun", on_output: Callable[[bytes], None]) -> float:
         assert self._queue
@@ -133,25 +134,30 @@ class _OpenCLRun(Run):
         self,
         module: OpenCLModule,
         driver: Driver,
-        kernel: str,
+        launch: Launch,
         values: Sequence[Value],
         threads: tuple[int, ...],
         block: tuple[int, ...],
     ) -> None:
         self._module = module
         self._guard = driver.guard
-        self.kernel = kernel
+        self.kernel = launch.kernel
         self.values = values
         self.threads = threads
         self.block = block
         self._groups_per_thread = math.ceil(math.prod(threads) / math.prod(block) / driver.info.compute_units)
-        self._fenced = [(index, value.host) for index, value in enumerate(values) if isinstance(value, SharedBuffer)]
+        numbered = list(enumerate(values))  # A device's buffers are all of one kind.
+        self._fenced = Buffers([(i, it.host) for i, it in numbered if isinstance(it, SharedBuffer)], launch)
+        self._unfenced = PaddedArguments([(i, it) for i, it in numbered if isinstance(it, DeviceBuffer)], launch)
 
     def execute(self, heap_room: int, on_output: Callable[[bytes], None]) -> Outcome:
         report = Report()
+        self._fenced.poison()
+        self._unfenced.poison()
         with self._guard.watching(self, report) if self._guard else contextlib.nullcontext():
             seconds = self._module.run(self, on_output)
         judge(report, self._fenced)
+        self._unfenced.check()
         return Outcome(self._guard.unguarded_time(seconds, self._groups_per_thread) if self._guard else seconds)
 
     def stop(self) -> None:
