@@ -16,7 +16,6 @@ pytest.register_assert_rewrite("harness", "kernels")
 
 from harness import ROOT, WINDOWS, Daemon, only_pocl  # noqa: E402
 from needs import need_pocl  # noqa: E402
-from wine import Wine  # noqa: E402
 
 if WINDOWS:
     collect_ignore = ["cuda", "systemd", "tvm_rpc", "test_arm.py"]  # They import what only Linux has.
@@ -36,6 +35,8 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.fixture(scope="session")
 def wine():
+    from wine import Wine  # It needs packages that a machine with only the GPU kit lacks.
+
     with Wine() as wine:
         yield wine
 

@@ -1,17 +1,22 @@
-"""System packages that tests need. Without one its tests are skipped, except in CI, where they fail."""
+"""Packages that tests need. Without one its tests are skipped, except in CI, where they fail."""
 
 import os
 import shutil
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 
 
-def need(present, package):
+def need(present, package, kind="system"):
     if not present:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs the system package {package}")
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs the {kind} package {package}")
     return present
+
+
+def need_tvm():
+    return need(find_spec("tvm"), "apache-tvm", "Python")
 
 
 def need_program(name, package):

@@ -6,11 +6,17 @@ import numpy as np
 import pytest
 
 from gpus import serve
+from needs import need_tvm
 from stock import Tracker, connect, empty, error_of, load, tensor
 
 pytestmark = pytest.mark.slow
 CONFIG = {"backends": ["cuda", "cpu"], "devices": "all", "tvm": {"listen": "127.0.0.1:0"}}
 DATA = np.arange(1024, dtype=np.float32)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def tvm_installed():
+    need_tvm()
 
 
 @pytest.fixture(scope="module")

@@ -3,9 +3,15 @@ import gc
 import pytest
 
 from harness import Daemon
+from needs import need_tvm
 from stock import ENVIRONMENT
 
 TVM_ON = {"listen": "127.0.0.1:0"}
+
+
+@pytest.fixture(scope="package", autouse=True)
+def tvm_installed():
+    need_tvm()
 
 
 @pytest.fixture(scope="package")
