@@ -52,9 +52,9 @@ KeyOption = Annotated[Path | None, _pem_option("Its private key.")]
 
 def _print_version(asked: bool) -> None:
     if asked:
-        from importlib.metadata import version
+        from arenad.server.version import VERSION
 
-        print(f"arenad {version('arenad')}")
+        print(f"arenad {VERSION}")
         raise typer.Exit
 
 

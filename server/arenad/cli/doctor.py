@@ -6,7 +6,7 @@ import platform
 import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
-from importlib.metadata import distributions, version
+from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ from arenad.client import ArenadError, Buffer, Client, Device, KernelFault, Sess
 from arenad.server.core.errors import Unavailable
 from arenad.server.core.units import format_bytes
 from arenad.server.host.configfile import load_config
+from arenad.server.version import VERSION
 
 _BODIES = """
 K(triple) { for (int i = 0; i < n; i++) out[i] = 3 * i; }
@@ -60,9 +61,9 @@ def run(path: Path | None, as_json: bool, destructive: bool) -> None:
     config = load_config(path)
     settings = config.model_dump(mode="json", include={"backends", "devices", "guard"})
     about = {
-        "version": version("arenad"),
+        "version": VERSION,
         "platform": f"{platform.platform()}, Python {platform.python_version()}",
-        "packages": {d.name: d.version for d in distributions() if (d.name or "").startswith(_DRIVER_PACKAGES)},
+        "packages": _driver_packages(),
     }
     try:
         with private_daemon(settings) as daemon:
@@ -86,6 +87,12 @@ def run(path: Path | None, as_json: bool, destructive: bool) -> None:
     print(json.dumps(report, indent=2)) if as_json else _show(report)
     if not report["ok"]:
         fail("some checks failed.")
+
+
+def _driver_packages() -> dict[str, str]:
+    """Of two releases on the path, the first, which is the one that is imported."""
+    found = [package for package in distributions() if (package.name or "").startswith(_DRIVER_PACKAGES)]
+    return {package.name: package.version for package in reversed(found)}
 
 
 def _on_timeout(device: Device) -> str:

@@ -5,7 +5,6 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import fields
-from importlib.metadata import version
 from typing import TypeVar
 
 from structlog.typing import FilteringBoundLogger
@@ -33,6 +32,7 @@ from arenad.server.host.handover import NOTES, Restart, Settings, Start
 from arenad.server.host.metrics import Metrics
 from arenad.server.host.reloading import differences
 from arenad.server.host.scraping import MetricsServer
+from arenad.server.version import VERSION
 
 P = TypeVar("P", policy.Limits, policy.Timeouts)
 
@@ -82,9 +82,7 @@ class Daemon:
             metrics,
             self._compilers.pauses.pause,
         )
-        identity = Identity(
-            version("arenad"), start.boot_id, history.restarts, self.inventory.unavailable, history.explain
-        )
+        identity = Identity(VERSION, start.boot_id, history.restarts, self.inventory.unavailable, history.explain)
         self._scraping = None
         if metrics and start.metrics:
             metrics.watch(identity, self._sessions, self._gate)
