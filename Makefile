@@ -9,6 +9,13 @@ generate = $(PROTOC) --python_out=$(1) --mypy_out=quiet:$(1) --grpc_python_out=$
 	proto/arenad/v1/arenad.proto
 LOCK := $(UV) pip compile -q --universal --python-version 3.11 --generate-hashes --custom-compile-command "make lock" \
 	pyproject.toml
+KIT_LOCK := $(subst --universal --python-version 3.11,--python-platform x86_64-manylinux_2_28 --python-version 3.12,$(LOCK))
+# The GPU machine has its own of these, or does not need them.
+NOT_IN_KIT := cupy-cuda13x numpy grpcio pytest iniconfig packaging pluggy ziglang cuda-toolkit \
+	nvidia-cuda-crt nvidia-cuda-nvrtc nvidia-cuda-runtime nvidia-nvjitlink
+# pip takes a manylinux tag as it stands, and not the older ones with it.
+DOWNLOAD := .tools/bin/python -m pip download -q --disable-pip-version-check --no-deps --require-hashes --only-binary :all: \
+	--python-version 3.12 --platform manylinux2014_x86_64 $(patsubst %,--platform manylinux_2_%_x86_64,17 24 26 27 28)
 # Tests start hundreds of daemons, and each would compile its source again. An installed one has its bytecode.
 unexport PYTHONDONTWRITEBYTECODE
 # Tests spend much of their time waiting, so several files run at once.
@@ -18,7 +25,7 @@ PYTEST := $(BIN)/pytest -n $(JOBS) --dist loadfile
 UNDER_WINE := tests/windows $(patsubst %,tests/test_%.py,client conformance containment cpu endings sweeps) \
 	$(if $(ZIG),,-k "not TestZig")
 
-.PHONY: setup demo test test-slow test-gpu test-systemd test-windows test-all lint format bench figures soak proto proto-check lock test-tools
+.PHONY: setup demo standin gpu-kit test test-slow test-gpu test-systemd test-windows test-all lint format bench figures soak proto proto-check lock test-tools
 
 setup: .venv/.installed
 	@sh deploy/system-packages.sh run
@@ -26,10 +33,22 @@ setup: .venv/.installed
 demo: setup
 	$(BIN)/arenad demo
 
+# For `eval "$(make -s standin)"`, so only the `export` lines may reach the standard output.
+standin:
+	@$(MAKE) --no-print-directory setup >&2
+	@cd tests/cuda && ../../$(BIN)/python -m standin ../../build/standin/gpu
+	@mkdir -p build/standin/gemm && cp examples/gemm/gemm.cu build/standin/gemm
+	@sed 's/^constants:.*/constants: {M: 64, N: 64, K: 64}/' examples/gemm/tune-cuda.yaml >build/standin/gemm/tune-cuda.yaml
+
+# For a GPU machine with no network: see docs/cuda.md.
+gpu-kit: build/gpu-kit/.downloaded
+	@cp tests/cuda/kit/run.py build/gpu-kit
+	@echo "Copy this checkout and build/gpu-kit ($$(du -sm build/gpu-kit | cut -f1) MiB), and there run: python3 build/gpu-kit/run.py"
+
 test: test-tools
 	$(PYTEST) -m "not slow and not wine"
 
-test-slow: test-tools build/cuda12/.installed
+test-slow: test-tools build/cuda12/.installed gpu-kit build/gpu-machine/.installed
 	@sh deploy/system-packages.sh browser
 	$(PYTEST) -m "slow and not wine"
 	@$(MAKE) --no-print-directory test-windows
@@ -45,8 +64,16 @@ test-systemd: test-tools
 	$(BIN)/pytest tests/systemd
 
 # On the machine's first GPU. DESTRUCTIVE=1 adds hangs and faults, which can reset it.
-test-gpu: .venv/.installed build/cuda12/.installed
+# A checkout that has the kit and no environment of its own uses the kit, and so needs no network.
+ifeq ($(wildcard build/gpu-kit/run.py $(BIN)/python),build/gpu-kit/run.py)
+test-gpu:
+	$(PYTHON) build/gpu-kit/run.py --only tests $(if $(filter-out 0,$(DESTRUCTIVE)),--destructive)
+else
+test-gpu: .venv/.installed
+	@if $(BIN)/python -c 'from arenad.server.backends.cuda.presence import *; print(extra_for_driver())' 2>/dev/null \
+		| grep -q cuda12; then $(MAKE) --no-print-directory build/cuda12/.installed; fi
 	TEST_GPU=1 TEST_DESTRUCTIVE=$(DESTRUCTIVE) $(BIN)/pytest tests/cuda -m gpu
+endif
 
 test-all: test test-slow
 
@@ -55,6 +82,7 @@ lint: .venv/.installed proto-check
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --platform linux --exclude /windows/
 	$(BIN)/mypy --platform win32 --exclude /linux/ --cache-dir .mypy_cache/win32
+	$(BIN)/mypy --platform linux tests/cuda/kit/run.py
 	$(BIN)/lint-imports
 
 format: .venv/.installed
@@ -86,6 +114,8 @@ lock: $(UV)
 	$(LOCK) --extra cuda12 -o tests/cuda/cuda12.lock
 	$(subst --universal,--python-platform x86_64-pc-windows-msvc,$(LOCK)) --extra opencl --group wine \
 		--constraints requirements.lock --no-annotate -o tests/windows/windows.lock
+	$(KIT_LOCK) --extra cuda13 --group gpu-kit $(NOT_IN_KIT:%=--no-emit-package %) --no-annotate -o tests/cuda/kit/kit.lock
+	$(filter-out pyproject.toml,$(KIT_LOCK)) --group gpu-machine --no-annotate -o tests/cuda/kit/machine.lock
 
 test-tools: .venv/.installed
 	@sh deploy/system-packages.sh test
@@ -101,6 +131,25 @@ build/cuda12/.installed: pyproject.toml tests/cuda/cuda12.lock | $(UV)
 	$(UV) venv -q --allow-existing --python "$(PYTHON)" build/cuda12
 	$(UV) pip sync -q --python build/cuda12 tests/cuda/cuda12.lock
 	$(UV) pip install -q --python build/cuda12 --no-deps --editable .
+	@touch $@
+
+# cuda-bindings must match the machine's CuPy, so there is one for each CUDA.
+build/gpu-kit/.downloaded: tests/cuda/kit/kit.lock tests/cuda/cuda12.lock | $(UV)
+	@rm -rf build/gpu-kit && mkdir -p build/gpu-kit/wheels/cuda13
+	@sed -n '/^cuda-bindings==/,/[^\\]$$/p' tests/cuda/cuda12.lock >build/gpu-kit/cuda12.lock
+	$(DOWNLOAD) -d build/gpu-kit/wheels -r tests/cuda/kit/kit.lock
+	$(DOWNLOAD) -d build/gpu-kit/wheels/cuda12 -r build/gpu-kit/cuda12.lock
+	@mv build/gpu-kit/wheels/cuda_bindings-* build/gpu-kit/wheels/cuda13 && rm build/gpu-kit/cuda12.lock
+	@touch $@
+
+# What a GPU machine has, for the kit's test. Its Python is this machine's, else conda-forge's, else one that uv fetches.
+build/gpu-machine/.installed: tests/cuda/kit/machine.lock | $(UV)
+	@rm -rf build/gpu-machine build/python3.12
+	python=$$($(UV) python find --system --no-project 3.12 2>/dev/null) || { python=3.12; \
+		if command -v micromamba >/dev/null; then python=build/python3.12/bin/python; \
+			micromamba create -qy -r build/conda -p "$(CURDIR)/build/python3.12" --override-channels -c conda-forge python=3.12; \
+		fi; }; $(UV) venv -q --no-project --python "$$python" build/gpu-machine
+	$(UV) pip sync -q --python build/gpu-machine --compile-bytecode tests/cuda/kit/machine.lock
 	@touch $@
 
 $(UV):

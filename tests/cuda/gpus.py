@@ -3,6 +3,7 @@
 import os
 import sys
 from dataclasses import asdict
+from importlib.metadata import version
 
 from arenad.server.backends.cuda.presence import extra_for_driver
 from harness import ROOT, Daemon
@@ -10,8 +11,9 @@ from standin import StandIn
 
 REAL = bool(os.environ.get("TEST_GPU"))
 DESTRUCTIVE = os.environ.get("TEST_DESTRUCTIVE", "") not in ("", "0")
-# The tests' own packages are for CUDA 13, which an older driver cannot run.
-PYTHON = ROOT / "build/cuda12/bin/python" if REAL and extra_for_driver() == "cuda12" else sys.executable
+# The packages in .venv are for CUDA 13, which an older driver cannot run.
+_TOO_NEW = REAL and extra_for_driver() == "cuda12" and not version("cuda-bindings").startswith("12.")
+PYTHON = ROOT / "build/cuda12/bin/python" if _TOO_NEW else sys.executable
 # Read before the tests hide every GPU.
 _VISIBLE = os.environ.get("CUDA_VISIBLE_DEVICES")
 _HELD = ("allocations", "bytes", "pinned_buffers", "modules", "streams", "events", "running_kernels")

@@ -8,7 +8,7 @@ import sys
 import cramjam
 
 from arenad.server.backends.cuda import toolkit
-from gpus import PYTHON
+from gpus import PYTHON, REAL
 from standin import record_cubins
 
 _BUILD = """
@@ -22,7 +22,8 @@ pickle.dump(toolkit.compile_source(sys.argv[1], "k.cu", target, [], [])[0], sys.
 def build(source, capability):
     if sys.executable != PYTHON:  # Only the daemon's own compiler suits the driver.
         return pickle.loads(subprocess.check_output([PYTHON, "-c", _BUILD, source, str(capability)]))
-    record_cubins()
+    if not REAL:
+        record_cubins()
     return toolkit.compile_source(source, "k.cu", toolkit.choose_target(capability, (13, 0)), [], [])[0]
 
 

@@ -100,6 +100,7 @@ class Ledger:
     unsupported: int
     contexts_created: int
     launches: int
+    faults: int  # sticky errors
 
 
 class StandIn:
@@ -133,7 +134,9 @@ class StandIn:
         )
         self._folder = Path(folder).resolve()
         (self._folder / "ledgers").mkdir(parents=True, exist_ok=True)
-        (self._folder / "settings").write_bytes(struct.pack(f"{len(machine)}q", *machine.values()).ljust(4096, b"\0"))
+        (self._folder / "settings").touch()
+        with (self._folder / "settings").open("r+b") as file:  # Never emptied: a running process may have it mapped.
+            file.write(struct.pack(f"{len(machine)}q", *machine.values()).ljust(4096, b"\0"))
         self.set(**asdict(replace(Faults(), **faults)))
         self.env = {
             "LD_LIBRARY_PATH": str(libraries),

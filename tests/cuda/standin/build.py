@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 from pathlib import Path
 
-from .site.cubin_records import RECORDS
+from .site.cubin_records import BUILD
 
 SOURCES = Path(__file__).with_name("src")
 # Kernels choose their rounding mode, and whether a multiply and an add are fused.
@@ -21,7 +21,7 @@ def build(**defines):
     """The folder that holds libcuda.so.1 and libnvidia-ml.so.1."""
     flags = [*FLAGS, *(f"-D{name}={value}" for name, value in defines.items())]
     source = b"".join(path.read_bytes() for path in sorted(SOURCES.iterdir()))
-    folder = RECORDS.with_name(hashlib.sha256(source + repr(flags).encode()).hexdigest()[:16])
+    folder = BUILD / hashlib.sha256(source + repr(flags).encode()).hexdigest()[:16]
     folder.parent.mkdir(parents=True, exist_ok=True)
     with folder.with_name("lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)

@@ -4,7 +4,8 @@ import os
 import sys
 from pathlib import Path
 
-RECORDS = Path(os.environ.get("STANDIN_RECORDS") or Path(__file__).resolve().parents[4] / "build/standin/cubins")
+BUILD = Path(__file__).resolve().parents[4] / "build/standin"
+RECORDS = Path(os.environ.get("STANDIN_RECORDS") or BUILD / "cubins")
 MODULUS = 0xD1B54A32D192ED03  # as in src/image.cpp
 
 

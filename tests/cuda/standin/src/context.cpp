@@ -16,6 +16,7 @@ void count(const Memory& block, int sign) {
 
 void poison(Context& context, int code) {
     int healthy = 0;
+    driver.ledger->faults++;
     if (context.error.compare_exchange_strong(healthy, code) && settings().sticky == STICKY_IN_PROCESS)
         driver.lasting_error[context.gpu] = code;
 }
