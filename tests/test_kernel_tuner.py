@@ -93,6 +93,18 @@ def test_wrong_answer_ends_the_run_as_it_does_locally(remote, lang):
     remote.wait_until_empty()
 
 
+@pytest.mark.parametrize("verify", [None, lambda answer, outputs, atol: np.allclose(answer[0], outputs[0])])
+def test_kernel_that_is_right_only_at_first_is_wrong(remote, verify):
+    source = "void k(float *out, float *in) { static int i; for (; i < 64; i++) out[i] = 2 * in[i]; }"
+    with pytest.raises(RuntimeError, match="right at first, and wrong after it was timed"):
+        tune(source=source, verify=verify)
+
+
+def test_kernel_may_add_to_its_output_and_destroy_its_input_as_it_may_locally(remote):
+    source = "void k(float *out, float *in) { for (int i = 0; i < 64; i++) out[i] += 2 * in[i], in[i] = 1; }"
+    assert errors(tune(source=source)) == [""]
+
+
 @pytest.mark.parametrize("lang", SOURCES)
 def test_run_kernel_returns_the_outputs(remote, lang):
     out = np.zeros_like(A)

@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from arenad.client import Candidate, InvalidArgument, QuotaExceeded, SessionClosed, Totals
+from arenad.client import Candidate, InvalidArgument, QuotaExceeded, Scratch, SessionClosed, Totals
 from harness import MiB, wait_for
 from kernels import assert_device_works, geometry, source_for
 from sweeps import MODES, A, B, N, assert_each_has_its_status, candidate, problem
@@ -48,9 +48,9 @@ def test_candidate_that_writes_nothing_does_not_pass_on_the_last_ones_output(dae
 
 def test_every_run_of_every_candidate_starts_from_the_arguments_as_given(daemon, device):
     body = "K(k)(G volatile int *sum, G volatile int *in) { while (*sum != 0 || *in != 5) {} *sum += *in; *in = X; }"
-    args = [np.zeros(1, np.int32), np.full(1, 5, np.int32)]
+    args = [np.zeros(1, np.int32), Scratch(1, np.int32, fill=5)]
     results = run(daemon, body, args, cases(1, 2), device, expect={0: 5}, timeout=5)
-    assert statuses(results) == ["ok", "ok"] and args[1] == 5
+    assert statuses(results) == ["ok", "ok"] and args[0] == 0
     assert statuses(run(daemon, body, args, cases(1), device, restore=False, timeout=0.2)) == ["timeout"]
 
 

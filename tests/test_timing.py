@@ -7,7 +7,7 @@ import numpy as np
 import psutil
 import pytest
 
-from arenad.client import Candidate, InvalidArgument, QuotaExceeded
+from arenad.client import Candidate, InvalidArgument, QuotaExceeded, Timing
 from arenad.server import system
 from harness import wait_for
 
@@ -29,6 +29,54 @@ def test_sampling_goes_on_until_the_noise_target_the_budget_or_the_limit(daemon)
     noisy = "float k(void) { static int runs; return ++runs % 2 ? 9 : 11; }"
     options = [{"noise": 0.2}, {"budget": 0}, {"max_samples": 40}]
     assert [len(own_times(daemon, noisy, **{"budget": 100} | option)) for option in options] == [10, 10, 40]
+
+
+def timing_of(daemon, milliseconds, **options):
+    """Of a kernel whose time is an expression of `run`, its runs so far."""
+    source = f"float k(void) {{ static int runs; int run = runs++; return {milliseconds}; }}"
+    (result,) = daemon.client.sweep("cpu:0", source, "k", [], [Candidate()], returns_time=np.float32, **options)
+    return result
+
+
+def test_steady_kernel_is_warmed_up_by_a_single_run(daemon):
+    assert own_times(daemon, "float k(void) { static int runs; return 10 * ++runs; }", max_samples=1) == [30]
+
+
+@pytest.mark.parametrize(
+    "ramp",
+    [
+        "run < 200 ? 3 - run / 100.0 : 1",
+        "(run < 200 ? 3 - run / 100.0 : 1) * (1 + run * 7 % 5 / 50.0 - 0.04)",  # with jitter
+        "run < 200 ? 0.2 + run / 250.0 : 1",  # It slows down.
+        "run == 2 ? 9 : run < 200 ? 3 - run / 100.0 : 1",
+    ],
+)
+def test_warm_up_lasts_until_the_times_stop_drifting(daemon, ramp):
+    assert timing_of(daemon, ramp, budget=100).timing.median_ms == pytest.approx(1, rel=0.03)
+
+
+def test_times_that_never_settle_end_the_warm_up_with_a_notice(daemon):
+    source = "#include <unistd.h>\nfloat k(void) { static float ms = 1; usleep(5000); return ms *= 1.01; }"
+    (result,) = daemon.client.sweep("cpu:0", source, "k", [], [Candidate()], returns_time=np.float32)
+    assert result.status == "ok" and result.notices == ("the times of kernel 'k' still drift after 2 s.",)
+
+
+def test_slow_start_is_not_taken_for_a_hopeless_kernel(daemon):
+    source = "float k(int ms) { static int run; return ++run == 3 ? ms : run < 50 ? ms - (ms - 1.0) * run / 50 : 1; }"
+    candidates = [Candidate(), Candidate(args={0: np.int32(20)})]
+    results = daemon.client.sweep("cpu:0", source, "k", [np.int32(1)], candidates, returns_time=np.float32, budget=100)
+    assert [(result.cut_short, result.timing.median_ms) for result in results] == [(False, 1), (False, 1)]
+
+
+def test_outliers_neither_widen_the_interval_nor_prolong_the_sampling(daemon):
+    timing = timing_of(daemon, "run % 10 == 5 ? 1000 : 1", budget=100).timing
+    assert (len(timing.samples_ms), timing.interval_ms) == (10, (1, 1)) and timing.noise > 1
+
+
+@pytest.mark.parametrize("count", [6, 10, 30, 1000])
+def test_interval_holds_the_true_median_nineteen_times_in_twenty(count):
+    intervals = [Timing(tuple(row)).interval_ms for row in np.random.default_rng(0).lognormal(size=(2000, count))]
+    assert 0.935 < np.mean([low < 1 < high for low, high in intervals]) < 0.985
 
 
 @pytest.mark.linux

@@ -1,7 +1,7 @@
 """Run and time kernels on an arenad daemon. Start with `connect`."""
 
 from arenad.client._buffer import Buffer
-from arenad.client._candidates import Candidate, SweepResult
+from arenad.client._candidates import Candidate, Case, Output, Scratch, SweepResult
 from arenad.client._client import Client, connect
 from arenad.client._errors import (
     ArenadError,
@@ -28,6 +28,7 @@ __all__ = [
     "AuthError",
     "Buffer",
     "Candidate",
+    "Case",
     "Client",
     "CompileError",
     "Conditions",
@@ -38,8 +39,10 @@ __all__ = [
     "LaunchError",
     "LocalMemory",
     "Module",
+    "Output",
     "QuotaExceeded",
     "Resources",
+    "Scratch",
     "ServerBusy",
     "ServerUnavailable",
     "Session",

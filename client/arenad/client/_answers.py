@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from arenad.client._convert import as_dtype, refusing
+from arenad.client._arrays import Array
+from arenad.client._convert import refusing
 from arenad.client._errors import InvalidArgument
 from arenad.v1 import arenad_pb2 as pb
 
@@ -17,18 +18,18 @@ _COARSEST_RTOL = 0.25
 _SCALE_SAMPLE = 1 << 16
 
 
-def as_answer(index: int, answer: ArrayLike, argument: NDArray[Any]) -> NDArray[Any]:
+def as_answer(index: int, answer: ArrayLike, argument: Array) -> NDArray[Any]:
     """In the argument's own dtype and shape."""
-    dtype = as_dtype(argument.dtype)
+    dtype, shape = argument.dtype, argument.shape
     with refusing(f"the answer for argument {index}"), np.errstate(all="ignore"):
         given = np.asarray(answer)
         if given.dtype.kind in "OSU" or (given.dtype.kind == "c" and dtype.kind != "c"):
             raise ValueError(f"it holds {given.dtype}, and the argument {dtype}")
         if given.ndim and (
-            given.size != argument.size or (given.shape != argument.shape and 1 not in (given.ndim, argument.ndim))
+            given.size != math.prod(shape) or (given.shape != shape and 1 not in (given.ndim, len(shape)))
         ):
-            raise ValueError(f"its shape is {given.shape}, and the argument's is {argument.shape}")
-        shaped = given.reshape(argument.shape) if given.ndim else np.broadcast_to(given, argument.shape)
+            raise ValueError(f"its shape is {given.shape}, and the argument's is {shape}")
+        shaped = given.reshape(shape) if given.ndim else np.broadcast_to(given, shape)
         result = shaped.astype(dtype, order="C")
         if dtype.kind in "iub" and not np.array_equal(result, shaped):
             raise ValueError(f"it has values that {dtype} cannot hold")

@@ -58,8 +58,8 @@ class Client:
     ) -> Iterator[SweepResult]:
         """Builds, checks and times each candidate on the daemon, and yields one result for each, in any order.
 
-        `args` are NumPy arrays and scalars. They go up once, and each candidate starts from them as given. If the
-        daemon restarts or the link drops, the sweep goes on by itself.
+        `args` are NumPy arrays and scalars, `Output`s and `Scratch`es. They go up once, and each candidate starts from
+        them as given. If the daemon restarts or the link drops, the sweep goes on by itself.
         """
         sweeper = self.sweeper(device, source, kernel, args, **options)
 

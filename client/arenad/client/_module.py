@@ -157,9 +157,9 @@ class Kernel:
     ) -> Timing:
         """Runs it many times, so its outputs are left unspecified. `timeout` is for each run.
 
-        After `min_samples` (10), sampling goes on until the noise is under `noise` (0.005), `budget` (0.1 s) is spent,
-        or there are `max_samples` (1000). `flush_cache` empties the device's cache before each run. On a CPU device,
-        `cores` are the only ones that the kernel's threads may use.
+        After `min_samples` (10), sampling goes on until the median is certain to within `noise` (0.005), `budget`
+        (0.1 s) is spent, or there are `max_samples` (1000). `flush_cache` empties the device's cache before each run.
+        On a CPU device, `cores` are the only ones that the kernel's threads may use.
         """
         launch = self._encode(args, grid, block, shared_bytes, timeout)
         counts = {"min_samples": min_samples, "max_samples": max_samples}

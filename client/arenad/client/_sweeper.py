@@ -8,13 +8,13 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Self, Unpack, cast
+from typing import Any, Self, Unpack, cast
 
-import numpy as np
+from numpy.typing import NDArray
 
 from arenad.client._candidates import Candidate, SweepResult
 from arenad.client._connection import Connection
-from arenad.client._convert import as_dtype, as_seconds
+from arenad.client._convert import as_seconds
 from arenad.client._errors import (
     ArenadError,
     AuthError,
@@ -49,7 +49,8 @@ class _Pending:
     index: int
     candidate: Candidate
     message: pb.Candidate
-    downloads: defaultdict[int, bytearray] = field(default_factory=lambda: defaultdict(bytearray))
+    downloads: defaultdict[tuple[int, bool], bytearray] = field(default_factory=lambda: defaultdict(bytearray))
+    """By argument, and by whether they are of the later run."""
 
 
 class Sweeper:
@@ -148,7 +149,8 @@ class Sweeper:
                 raise _Lost(reply.ended if reply else None)
             for result in reply.results:
                 if result.HasField("download"):
-                    pending[result.download.candidate].downloads[result.download.argument] += result.download.data
+                    piece = result.download
+                    pending[piece.candidate].downloads[piece.argument, piece.again] += piece.data
                 elif result.HasField("verdict"):
                     yield self._result(pending.pop(result.verdict.index), result.verdict)
             if reply.done:
@@ -166,10 +168,11 @@ class Sweeper:
         timing = read_timing(verdict.timing) if verdict.HasField("timing") else None
         if timing:
             self._best_ms = min(self._best_ms or math.inf, timing.median_ms)
-        downloads = {}
-        for index in self._problem.given.get("download", ()) if verdict.status in ("ok", "wrong_answer") else ():
-            like = self._problem.array(pending.candidate, index)
-            downloads[index] = np.frombuffer(pending.downloads[index], as_dtype(like.dtype)).reshape(like.shape)
+        wanted = self._problem.given.get("download", ()) if verdict.status in ("ok", "wrong_answer") else ()
+
+        def downloads(again: bool) -> dict[int, NDArray[Any]]:
+            return {i: self._problem.as_array(pending.candidate, i, pending.downloads[i, again]) for i in wanted}
+
         return SweepResult(
             pending.index,
             pending.candidate,
@@ -183,7 +186,10 @@ class Sweeper:
             tuple(verdict.notices),
             read_resources(verdict.resources) if verdict.HasField("resources") else None,
             verdict.compile_seconds,
-            downloads,
+            downloads(again=False),
+            downloads(again=True) if any(again for _, again in pending.downloads) else {},
+            verdict.inputs,
+            tuple(verdict.needs_zeros),
         )
 
     # ---- Resuming ----

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 
 from arenad.v1 import arenad_pb2 as pb
+from arenad.v1.conventions import median_interval
 
 
 @dataclass(frozen=True)
@@ -42,13 +43,19 @@ class Timing:
         return min(self.samples_ms)
 
     @property
+    def interval_ms(self) -> tuple[float, float]:
+        """Where the true median lies, 19 times in 20. A few outliers do not move it."""
+        return median_interval(sorted(self.samples_ms))
+
+    @property
     def noise(self) -> float:
         """The samples' relative standard deviation."""
         mean = statistics.fmean(self.samples_ms)
         return statistics.stdev(self.samples_ms) / mean if mean and len(self.samples_ms) > 1 else 0.0
 
     def __repr__(self) -> str:
-        return f"<Timing: median {self.median_ms:.4g} ms, noise {self.noise:.1%}, {len(self.samples_ms)} samples>"
+        low, high = self.interval_ms
+        return f"<Timing: median {self.median_ms:.4g} ms ({low:.4g} to {high:.4g}), {len(self.samples_ms)} samples>"
 
 
 @dataclass(frozen=True)

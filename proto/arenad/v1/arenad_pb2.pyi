@@ -940,7 +940,7 @@ global___Argument = Argument
 
 @typing.final
 class Benchmark(google.protobuf.message.Message):
-    """Warms a kernel up, then times it until its noise is low or the budget is spent. The timeout is for each run."""
+    """Warms a kernel up, then times it until its median is certain or the budget is spent. The timeout is for each run."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -958,7 +958,7 @@ class Benchmark(google.protobuf.message.Message):
     budget: builtins.float
     """Once min_samples are taken, sampling stops after this long. The default is 0.1."""
     noise: builtins.float
-    """Or when the samples' relative standard deviation is this low. The default is 0.005."""
+    """Or when half the median's 95% interval is this share of the median. The default is 0.005."""
     flush_cache: builtins.bool
     """Overwrites a buffer of twice the device's largest cache before each run."""
     @property
@@ -1073,6 +1073,22 @@ class BeginSweep(google.protobuf.message.Message):
         ) -> None: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
+    @typing.final
+    class UndefinedEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.int
+        value: builtins.int
+        def __init__(
+            self,
+            *,
+            key: builtins.int = ...,
+            value: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     SOURCE_FIELD_NUMBER: builtins.int
     BINARY_FIELD_NUMBER: builtins.int
     EXPECTATIONS_FIELD_NUMBER: builtins.int
@@ -1080,11 +1096,17 @@ class BeginSweep(google.protobuf.message.Message):
     DOWNLOAD_FIELD_NUMBER: builtins.int
     LEAVE_CHANGES_FIELD_NUMBER: builtins.int
     BEST_MS_FIELD_NUMBER: builtins.int
+    UNDEFINED_FIELD_NUMBER: builtins.int
+    NAMES_FIELD_NUMBER: builtins.int
+    CASES_FIELD_NUMBER: builtins.int
+    DOWNLOAD_AGAIN_FIELD_NUMBER: builtins.int
     binary: builtins.bytes
     leave_changes: builtins.bool
     """By default, arrays that a candidate changes are put back before each timed run."""
     best_ms: builtins.float
     """The best median so far, when resuming."""
+    download_again: builtins.bool
+    """Runs each candidate once more after it is timed, and sends the arguments in `download` that then differ."""
     @property
     def source(self) -> global___Compile:
         """The code of candidates that bring none. `module` is not used."""
@@ -1099,6 +1121,16 @@ class BeginSweep(google.protobuf.message.Message):
     def download(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Arguments, by index, whose contents after each candidate's first run are sent back."""
 
+    @property
+    def undefined(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.int]:
+        """The sizes of arrays with no stated contents, under handles that no buffer has. They start each run as poison."""
+
+    @property
+    def names(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """What messages call the arguments, in order."""
+
+    @property
+    def cases(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Case]: ...
     def __init__(
         self,
         *,
@@ -1109,12 +1141,58 @@ class BeginSweep(google.protobuf.message.Message):
         download: collections.abc.Iterable[builtins.int] | None = ...,
         leave_changes: builtins.bool = ...,
         best_ms: builtins.float = ...,
+        undefined: collections.abc.Mapping[builtins.int, builtins.int] | None = ...,
+        names: collections.abc.Iterable[builtins.str] | None = ...,
+        cases: collections.abc.Iterable[global___Case] | None = ...,
+        download_again: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_binary", b"_binary", "binary", b"binary", "source", b"source"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_binary", b"_binary", "best_ms", b"best_ms", "binary", b"binary", "download", b"download", "expectations", b"expectations", "leave_changes", b"leave_changes", "source", b"source", "variables", b"variables"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_binary", b"_binary", "best_ms", b"best_ms", "binary", b"binary", "cases", b"cases", "download", b"download", "download_again", b"download_again", "expectations", b"expectations", "leave_changes", b"leave_changes", "names", b"names", "source", b"source", "undefined", b"undefined", "variables", b"variables"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_binary", b"_binary"]) -> typing.Literal["binary"] | None: ...
 
 global___BeginSweep = BeginSweep
+
+@typing.final
+class Case(google.protobuf.message.Message):
+    """Other inputs, on which a candidate is checked after it is timed."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class ArgumentsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.int
+        @property
+        def value(self) -> global___Argument: ...
+        def __init__(
+            self,
+            *,
+            key: builtins.int = ...,
+            value: global___Argument | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["value", b"value"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    ARGUMENTS_FIELD_NUMBER: builtins.int
+    EXPECTATIONS_FIELD_NUMBER: builtins.int
+    @property
+    def arguments(self) -> google.protobuf.internal.containers.MessageMap[builtins.int, global___Argument]:
+        """By index. A buffer on the host is copied over the array that the candidate has, and must be of its size."""
+
+    @property
+    def expectations(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Expectation]: ...
+    def __init__(
+        self,
+        *,
+        arguments: collections.abc.Mapping[builtins.int, global___Argument] | None = ...,
+        expectations: collections.abc.Iterable[global___Expectation] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["arguments", b"arguments", "expectations", b"expectations"]) -> None: ...
+
+global___Case = Case
 
 @typing.final
 class Expectation(google.protobuf.message.Message):
@@ -1214,6 +1292,22 @@ class Candidate(google.protobuf.message.Message):
         ) -> None: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
+    @typing.final
+    class UndefinedEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.int
+        value: builtins.int
+        def __init__(
+            self,
+            *,
+            key: builtins.int = ...,
+            value: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     INDEX_FIELD_NUMBER: builtins.int
     SOURCE_FIELD_NUMBER: builtins.int
     BINARY_FIELD_NUMBER: builtins.int
@@ -1225,6 +1319,9 @@ class Candidate(google.protobuf.message.Message):
     INPUTS_FIELD_NUMBER: builtins.int
     SAMPLING_FIELD_NUMBER: builtins.int
     GIVE_UP_FACTOR_FIELD_NUMBER: builtins.int
+    UNDEFINED_FIELD_NUMBER: builtins.int
+    UNCHANGED_FIELD_NUMBER: builtins.int
+    CASES_FIELD_NUMBER: builtins.int
     index: builtins.int
     """The client's own label, echoed in the verdict."""
     source: builtins.str
@@ -1254,6 +1351,18 @@ class Candidate(google.protobuf.message.Message):
     def sampling(self) -> global___Benchmark:
         """`launch` is not used. If this is absent, the candidate is run and checked, but not timed."""
 
+    @property
+    def undefined(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.int]:
+        """As BeginSweep.undefined, for arrays of this candidate's own."""
+
+    @property
+    def unchanged(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Arguments, by index, that no run may change."""
+
+    @property
+    def cases(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Those of BeginSweep.cases to check it on, by index."""
+
     def __init__(
         self,
         *,
@@ -1268,9 +1377,12 @@ class Candidate(google.protobuf.message.Message):
         inputs: collections.abc.Mapping[builtins.int, builtins.bytes] | None = ...,
         sampling: global___Benchmark | None = ...,
         give_up_factor: builtins.float = ...,
+        undefined: collections.abc.Mapping[builtins.int, builtins.int] | None = ...,
+        unchanged: collections.abc.Iterable[builtins.int] | None = ...,
+        cases: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["binary", b"binary", "code", b"code", "sampling", b"sampling", "source", b"source"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["binary", b"binary", "code", b"code", "defines", b"defines", "give_up_factor", b"give_up_factor", "index", b"index", "inputs", b"inputs", "launches", b"launches", "name_expressions", b"name_expressions", "options", b"options", "replace_options", b"replace_options", "sampling", b"sampling", "source", b"source"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["binary", b"binary", "cases", b"cases", "code", b"code", "defines", b"defines", "give_up_factor", b"give_up_factor", "index", b"index", "inputs", b"inputs", "launches", b"launches", "name_expressions", b"name_expressions", "options", b"options", "replace_options", b"replace_options", "sampling", b"sampling", "source", b"source", "unchanged", b"unchanged", "undefined", b"undefined"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["code", b"code"]) -> typing.Literal["source", "binary"] | None: ...
 
 global___Candidate = Candidate
@@ -1302,6 +1414,8 @@ class Verdict(google.protobuf.message.Message):
     TIMING_FIELD_NUMBER: builtins.int
     RESOURCES_FIELD_NUMBER: builtins.int
     COMPILE_SECONDS_FIELD_NUMBER: builtins.int
+    INPUTS_FIELD_NUMBER: builtins.int
+    NEEDS_ZEROS_FIELD_NUMBER: builtins.int
     index: builtins.int
     status: builtins.str
     """"ok", "compile_error", "launch_error", "wrong_answer", "timeout", "crash", or "error" if it was not the
@@ -1317,12 +1431,18 @@ class Verdict(google.protobuf.message.Message):
     cut_short: builtins.bool
     compile_seconds: builtins.float
     """With any wait for a compile worker."""
+    inputs: builtins.int
+    """With "ok": on how many sets of inputs its answer was right."""
     @property
     def notices(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     @property
     def timing(self) -> global___Timing: ...
     @property
     def resources(self) -> global___Resources: ...
+    @property
+    def needs_zeros(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """With "wrong_answer": it would be right if these undefined arguments, by index, started as zeros."""
+
     def __init__(
         self,
         *,
@@ -1337,9 +1457,11 @@ class Verdict(google.protobuf.message.Message):
         timing: global___Timing | None = ...,
         resources: global___Resources | None = ...,
         compile_seconds: builtins.float = ...,
+        inputs: builtins.int = ...,
+        needs_zeros: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["resources", b"resources", "timing", b"timing"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["checked", b"checked", "compile_seconds", b"compile_seconds", "cut_short", b"cut_short", "index", b"index", "log", b"log", "message", b"message", "notices", b"notices", "output", b"output", "resources", b"resources", "status", b"status", "timing", b"timing"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["checked", b"checked", "compile_seconds", b"compile_seconds", "cut_short", b"cut_short", "index", b"index", "inputs", b"inputs", "log", b"log", "message", b"message", "needs_zeros", b"needs_zeros", "notices", b"notices", "output", b"output", "resources", b"resources", "status", b"status", "timing", b"timing"]) -> None: ...
 
 global___Verdict = Verdict
 
@@ -1352,17 +1474,21 @@ class Download(google.protobuf.message.Message):
     CANDIDATE_FIELD_NUMBER: builtins.int
     ARGUMENT_FIELD_NUMBER: builtins.int
     DATA_FIELD_NUMBER: builtins.int
+    AGAIN_FIELD_NUMBER: builtins.int
     candidate: builtins.int
     argument: builtins.int
     data: builtins.bytes
+    again: builtins.bool
+    """It is from the run that BeginSweep.download_again asks for."""
     def __init__(
         self,
         *,
         candidate: builtins.int = ...,
         argument: builtins.int = ...,
         data: builtins.bytes = ...,
+        again: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["argument", b"argument", "candidate", b"candidate", "data", b"data"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["again", b"again", "argument", b"argument", "candidate", b"candidate", "data", b"data"]) -> None: ...
 
 global___Download = Download
 

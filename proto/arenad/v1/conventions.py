@@ -1,7 +1,8 @@
-"""What client and daemon agree on besides the messages: sizes, addresses and where the token is kept."""
+"""What client and daemon agree on besides the messages: sizes, addresses, intervals and where the token is kept."""
 
 import ipaddress
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -59,3 +60,12 @@ def token_file() -> Path:
 def is_valid_token(token: str) -> bool:
     """Whether gRPC can carry it as metadata."""
     return bool(token) and token.isascii() and token.isprintable()
+
+
+def median_interval(ordered: Sequence[float]) -> tuple[float, float]:
+    """Two of the sorted samples, between which the true median lies 19 times in 20, whatever their distribution.
+
+    Of fewer than 6 they are the ends, which are less sure. `Benchmark.noise` bounds the interval.
+    """
+    outside = max(0, round(len(ordered) / 2 - 0.98 * len(ordered) ** 0.5) - 1)
+    return ordered[outside], ordered[-1 - outside]

@@ -15,6 +15,7 @@ from kernel_tuner import core, util
 from kernel_tuner.accuracy import Tunable
 from numpy.typing import NDArray
 
+from arenad.client import SweepResult
 from arenad.client._problem import SweepOptions
 from arenad.tuning.kernel_tuner.arguments import array_indices, flatten, unflatten
 
@@ -45,25 +46,29 @@ class Check:
         if self.on_daemon and plain and 0 <= given.atol < math.inf:
             casts = {i: _cast(np.asarray(a), arguments[i], given.atol) for i, a in enumerate(answer) if a is not None}
             if (expect := {i: cast for i, cast in casts.items() if cast is not None}).keys() == casts.keys():
-                return {"expect": expect, "rtol": _RTOL * _FOR_DAEMON, "atol": given.atol * _FOR_DAEMON}
-        return {"download": [i for i in array_indices(arguments) if not answer or answer[i] is not None]}
+                rtol, atol = _RTOL * _FOR_DAEMON, given.atol * _FOR_DAEMON
+                return {"expect": expect, "rtol": rtol, "atol": atol, "check_inputs": False}
+        outputs = [i for i in array_indices(arguments) if not answer or answer[i] is not None]
+        return {"download": outputs, "download_again": bool(given.verify or not self.output_observers)}
 
-    def judge(self, instance: Any, downloads: Mapping[int, NDArray[Any]]) -> None:
-        """Raises what Kernel Tuner does for a wrong answer."""
+    def judge(self, instance: Any, result: SweepResult) -> None:
+        """Raises what Kernel Tuner does for a wrong answer: of the first run, or of one after the timed ones."""
+        failed = f"Kernel result verification failed for: {util.get_config_string(instance.params)}"
+        if not self._is_right(instance, result.downloads, self.output_observers):
+            raise RuntimeError(failed)
+        if result.later_downloads and not self._is_right(instance, result.later_downloads, ()):
+            raise RuntimeError(f"{failed}. It was right at first, and wrong after it was timed.")
+
+    def _is_right(self, instance: Any, downloads: Mapping[int, NDArray[Any]], observers: Sequence[Any]) -> object:
         given, answer = self.tuning_options, self.answer_for(instance.params)
         if answer is not None:
             answer = [None if entry is None else np.array(entry) for entry in answer]
         outputs = [unflatten(downloads[i], a) if i in downloads else None for i, a in enumerate(instance.arguments)]
-        for observer in self.output_observers:
+        for observer in observers:
             observer.process_output(answer, outputs)
         if given.verify:
-            right = given.verify(answer, outputs, atol=given.atol)
-        else:
-            right = self.output_observers or core._default_verify_function(
-                instance, answer, outputs, given.atol, given.verbose
-            )
-        if not right:
-            raise RuntimeError(f"Kernel result verification failed for: {util.get_config_string(instance.params)}")
+            return given.verify(answer, outputs, atol=given.atol)
+        return observers or core._default_verify_function(instance, answer, outputs, given.atol, given.verbose)
 
 
 def _cast(answer: NDArray[Any], argument: object, atol: float) -> NDArray[Any] | None:

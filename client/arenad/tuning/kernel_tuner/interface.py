@@ -86,7 +86,7 @@ class RemoteInterface(core.DeviceInterface):  # type: ignore[misc]
             return {"__error__": self._failure(result, params, to.verbose), **entry}
         if self._search.downloads:
             began = time.perf_counter()
-            self._search.check.judge(instance, result.downloads)
+            self._search.check.judge(instance, result)
             entry["verification_time"] = 1000 * (time.perf_counter() - began)
         times = list(result.timing.samples_ms)
         entry["benchmark_time"] = sum(times)

@@ -18,7 +18,7 @@ from arenad.server.core.lifecycle import Lifecycle, Station
 from arenad.server.core.notes import InFlight
 from arenad.server.core.outbox import Outbox
 from arenad.server.core.policy import Timeouts
-from arenad.server.core.staged import Staged
+from arenad.server.core.staged import Contents
 from arenad.server.core.turns import Turn
 from arenad.server.core.units import format_seconds
 
@@ -69,7 +69,7 @@ class Setting:
 
     flush_cache: bool = False
     cores: frozenset[int] = frozenset()
-    restore: Mapping[int, Staged] = field(default_factory=dict)  # what to put back into buffers, by handle
+    restore: Mapping[int, Contents] = field(default_factory=dict)  # what to put back into buffers, by handle
 
 
 def chargeable(module_bytes: int) -> int:

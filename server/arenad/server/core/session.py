@@ -17,7 +17,7 @@ from arenad.server.core.lifecycle import Lifecycle, Listener, Station
 from arenad.server.core.outbox import Outbox
 from arenad.server.core.policy import Limits, Timeouts
 from arenad.server.core.runner import Loaded, Ready, Runner, Sample, Setting, chargeable
-from arenad.server.core.staged import Staged
+from arenad.server.core.staged import Contents, Staged
 from arenad.server.core.units import format_bytes, quote
 
 _UNKNOWN_CACHE_BYTES = 128 << 20
@@ -101,6 +101,12 @@ class Session:
                 data = buffer.read(start, min(piece, offset + size - start))
             yield data
 
+    def peek(self, handle: int, offset: int, size: int) -> bytes:
+        """Between two runs of a measurement, which has the device already."""
+        if self.lifecycle.has_ended():
+            raise SessionEnded
+        return self._buffer(handle, offset, size).read(offset, size)
+
     def fill(self, handle: int, pattern: bytes) -> None:
         with self.lifecycle.command():
             buffer = self._buffer(handle)
@@ -109,7 +115,7 @@ class Session:
             with self._turns.copying(self.lifecycle.has_ended):
                 buffer.fill(pattern)
 
-    def restore(self, handle: int, original: Staged) -> None:
+    def restore(self, handle: int, original: Contents) -> None:
         with self.lifecycle.command():
             buffer = self._buffer(handle, 0, original.size)
             with self._turns.copying(self.lifecycle.has_ended):
@@ -121,9 +127,9 @@ class Session:
             raise InvalidArgument(f"buffer {handle} is on the device. A sweep's arrays must be allocated `on_host`.")
         return buffer
 
-    def check_room_for_copies(self, but: Sequence[int]) -> None:
-        """Inside a command: refuses a sweep whose candidates could never have a working copy of its inputs."""
-        size = sum(buffer.size for handle, (buffer, _) in self._buffers.items() if handle not in but)
+    def check_room_for_copies(self, but: Sequence[int], more: int) -> None:
+        """Inside a command: refuses a sweep whose candidates could never have copies of its arrays and `more`."""
+        size = more + sum(buffer.size for handle, (buffer, _) in self._buffers.items() if handle not in but)
         try:
             with self.arena.reserve(Kind.SCRATCH, size) as trial:
                 self.arena.release(trial)

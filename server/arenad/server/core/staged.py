@@ -1,6 +1,7 @@
 """A sweep's inputs and right answers, which stay in the daemon's own memory, where no GPU fault can reach them."""
 
 import mmap
+from dataclasses import dataclass
 
 from arenad.server.core.device import Buffer
 from arenad.server.core.errors import InvalidArgument, QuotaExceeded
@@ -37,3 +38,20 @@ class Staged:
 
     def close(self) -> None:
         self._pages.close()
+
+
+@dataclass(frozen=True)
+class Uniform:
+    """One byte throughout, which takes no memory to keep."""
+
+    size: int
+    byte: bytes
+
+    def read(self, offset: int, size: int) -> bytes:
+        return self.byte * size
+
+    def copy_to(self, buffer: Buffer) -> None:
+        buffer.fill(self.byte)
+
+
+Contents = Staged | Uniform

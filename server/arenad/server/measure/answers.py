@@ -54,10 +54,22 @@ class Expectation:
             raise InvalidArgument("rtol and atol must be finite, and 0 or more.")
 
 
-def find_difference(expectation: Expectation, answer: Staged, read: Callable[[int, int], bytes]) -> str:
-    """Says how the output differs. Empty if it does not. `read` takes an offset and a size."""
+@dataclass(frozen=True)
+class Difference:
+    argument: int
+    elements: int
+    wrong: int
+    first: str  # where the first wrong one is, what it is, and what it should be
+    first_is_nan: bool
+    untouched: int  # wrong ones that still hold the byte that the array was filled with
+
+
+def find_difference(
+    expectation: Expectation, answer: Staged, read: Callable[[int, int], bytes], filling: bytes | None
+) -> Difference | None:
+    """`read` takes an offset and a size."""
     size = expectation.element_bytes
-    step, wrong, first = PIECE // size * size, 0, ""
+    step, wrong, untouched, first, is_nan = PIECE // size * size, 0, 0, "", False
     for offset in range(0, answer.size, step):
         length = min(step, answer.size - offset)
         found, wanted = read(offset, length), answer.read(offset, length)
@@ -66,19 +78,20 @@ def find_difference(expectation: Expectation, answer: Staged, read: Callable[[in
         elements = np.zeros(length // size, bool)
         for field in expectation.fields:
             got, right = (_numbers(data, size, field) for data in (found, wanted))
-            differs = _differs(got, right, field)
+            if not (differs := _differs(got, right, field)).any():
+                continue
             elements |= differs.any(axis=1)
-            if not first and differs.any():
+            if not first:
                 row, column = np.argwhere(differs)[0]
                 place = f"{offset // size + row}{f' in {quote(field.name)}' if field.name else ''}"
                 allowed = "" if field.dtype in _INTEGERS else f" (rtol {field.rtol:.3g}, atol {field.atol:.3g})"
-                first = (
-                    f"The first is at flat index {place}: {got[row, column]!s}, not {right[row, column]!s}{allowed}."
-                )
+                first = f"flat index {place}: {got[row, column]!s}, not {right[row, column]!s}{allowed}"
+                is_nan = str(got[row, column]) == "nan"
         wrong += int(elements.sum())
-    if not wrong:
-        return ""
-    return f"argument {expectation.argument} is wrong in {wrong} of {answer.size // size} elements. {first}"
+        if filling and elements.any():
+            wrong_bytes = np.frombuffer(found, np.uint8).reshape(-1, size)[elements]
+            untouched += int((wrong_bytes == filling[0]).all(axis=1).sum())
+    return Difference(expectation.argument, answer.size // size, wrong, first, is_nan, untouched) if wrong else None
 
 
 def _numbers(data: bytes, element_bytes: int, field: Field) -> NDArray[Any]:
@@ -88,6 +101,8 @@ def _numbers(data: bytes, element_bytes: int, field: Field) -> NDArray[Any]:
 
 
 def _differs(got: NDArray[Any], right: NDArray[Any], field: Field) -> NDArray[np.bool_]:
+    if field.dtype == "bool":  # As a bool, poison would pass for true.
+        return np.asarray(got.view(np.uint8) != right)
     if field.dtype in _INTEGERS:
         return np.asarray(got != right)
     wide = np.complex128 if field.dtype.startswith("complex") else np.float64

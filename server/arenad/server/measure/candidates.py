@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 
-from arenad.server.core.kernels import Launch, Resources, Source
+from arenad.server.core.kernels import Argument, Launch, Resources, Source
 from arenad.server.core.runner import Setting
 from arenad.server.measure.answers import Expectation
 from arenad.server.measure.timing import Sampling, Timing
@@ -21,6 +21,14 @@ class Status(Enum):
 
 
 @dataclass(frozen=True)
+class Case:
+    """A set of inputs, with its right answers."""
+
+    arguments: Mapping[int, Argument]  # by index, in place of the candidate's
+    expectations: tuple[Expectation, ...]
+
+
+@dataclass(frozen=True)
 class Plan:
     """What a sweep's candidates share. The handles are of buffers on the host."""
 
@@ -32,6 +40,10 @@ class Plan:
     download: tuple[int, ...]  # arguments, by index
     restore: bool
     best_seconds: float | None  # of the candidates before a restart
+    undefined: Mapping[int, int]  # the sizes of arrays that have no stated contents, by handle
+    names: tuple[str, ...]  # of the arguments
+    cases: tuple[Case, ...]
+    download_again: bool
 
 
 @dataclass(frozen=True)
@@ -43,6 +55,9 @@ class Candidate:
     sampling: Sampling | None  # None: it is only run and checked
     setting: Setting
     give_up_factor: float  # 0: never
+    undefined: Mapping[int, int]  # as the plan's
+    unchanged: tuple[int, ...]  # arguments, by index
+    cases: tuple[Case, ...]
 
 
 @dataclass(frozen=True)
@@ -58,3 +73,6 @@ class Verdict:
     resources: Resources | None = None
     compile_seconds: float = 0
     downloads: Mapping[int, Sequence[bytes]] = field(default_factory=dict)
+    later_downloads: Mapping[int, Sequence[bytes]] = field(default_factory=dict)
+    inputs: int = 0  # sets of them on which it was right
+    needs_zeros: tuple[int, ...] = ()  # arguments, by index

@@ -15,6 +15,7 @@ from arenad.server.core.checks import check_dialect, check_source, shorter
 from arenad.server.core.device import Build
 from arenad.server.core.ending import Ending, Reason
 from arenad.server.core.errors import DeviceLost, LaunchError, NoRoom, Refusal, SessionEnded
+from arenad.server.core.kernels import BufferArgument
 from arenad.server.core.session import Session
 from arenad.server.measure.ahead import Ahead
 from arenad.server.measure.candidates import Candidate, Plan, Status, Verdict
@@ -47,8 +48,10 @@ class Sweep:
         with session.lifecycle.command():
             check_source(plan.source, session.limits.source_size)
             check_dialect(plan.source, session.device.info)
-            session.check_room_for_copies([e.answer for e in plan.expectations])
-            for expectation in plan.expectations:
+            expectations = [*plan.expectations, *(each for case in plan.cases for each in case.expectations)]
+            others = [a.handle for case in plan.cases for a in case.arguments.values() if isinstance(a, BufferArgument)]
+            session.check_room_for_copies([*others, *(e.answer for e in expectations)], sum(plan.undefined.values()))
+            for expectation in expectations:
                 expectation.check(session.staged(expectation.answer).size)
             seconds = shorter("the compile timeout", plan.compile_timeout, session.timeouts.compile)
             with session.arena.reserve(Kind.WORK) as slot:
@@ -82,7 +85,7 @@ class Sweep:
             status = Status.LAUNCH_ERROR if isinstance(failure, LaunchError) else Status.COMPILE_ERROR
             return Verdict(candidate.index, status, str(failure), getattr(failure, "log", ""))
         if isinstance(failure, OSError):
-            return Verdict(candidate.index, Status.ERROR, f"the daemon could not start a compile: {failure}.")
+            return Verdict(candidate.index, Status.ERROR, str(failure))
         build, seconds = building.result()
         start = Verdict(candidate.index, Status.LAUNCH_ERROR, log=build.log, compile_seconds=seconds)
         hopeless = self._best * candidate.give_up_factor if candidate.give_up_factor else math.inf
@@ -120,6 +123,8 @@ class _Attempt:
             except Refusal as refusal:
                 status = Status.ERROR if isinstance(refusal, NoRoom) else Status.LAUNCH_ERROR
                 trial.verdict = replace(trial.verdict, status=status, message=str(refusal))
+            except OSError as error:
+                trial.verdict = replace(trial.verdict, status=Status.ERROR, message=str(error))
             finally:
                 lifecycle.close()
                 self._released.wait()  # If its code cannot be stopped this never returns, and the daemon restarts.
@@ -146,4 +151,7 @@ class _Attempt:
         if ending.reason is Reason.CLOSE:
             return self._trial.verdict
         status = _BLAMED.get(ending.reason, Status.ERROR)
-        return replace(self._trial.verdict, status=status, message=ending.cause, timing=None, downloads={})
+        unfinished = replace(
+            self._trial.verdict, timing=None, downloads={}, later_downloads={}, checked=False, inputs=0
+        )
+        return replace(unfinished, status=status, message=ending.cause)

@@ -1,4 +1,4 @@
-"""Times a kernel: warm up, then sample until the result is steady or the budget is spent."""
+"""Times a kernel: warm up, then sample until the median is certain or the budget is spent."""
 
 import math
 import struct
@@ -11,10 +11,12 @@ from arenad.server.core.errors import InvalidArgument, LaunchError
 from arenad.server.core.kernels import Launch, NumberKind, NumberType
 from arenad.server.core.runner import Setting
 from arenad.server.core.session import Session
+from arenad.server.core.units import format_seconds, quote
 from arenad.server.measure.conditions import Conditions, Sensors
+from arenad.server.measure.samples import Sample, Samples, is_faster
 
 _MAX_SAMPLES = 100_000
-_WARM_UP_SECONDS = 0.005
+_LONGEST_WARM_UP = 2.0
 # A kernel this slow hardly feels a cold cache, so it is not warmed up again after giving way.
 _LONG_RUN_SECONDS = 0.1
 _NOISE_TARGET = 0.005
@@ -50,9 +52,10 @@ class Sampling:
             raise InvalidArgument(f"the noise target is {noise}; it must be from 0 to 1, such as 0.005 for 0.5%.")
         return cls(least, most, budget, noise)
 
-    def is_enough(self, count: int, noise: float, elapsed: float) -> bool:
-        steady_or_spent = noise <= self.noise or elapsed >= self.budget
-        return count >= self.max_samples or (count >= self.min_samples and steady_or_spent)
+    def is_enough(self, samples: Samples) -> bool:
+        count = len(samples.seconds)
+        certain_or_spent = samples.uncertainty <= self.noise or samples.elapsed >= self.budget
+        return count >= self.max_samples or (count >= self.min_samples and certain_or_spent)
 
 
 @dataclass(frozen=True)
@@ -71,86 +74,99 @@ def benchmark(
     *,
     hopeless: float = math.inf,
     self_timed: NumberType | None = None,
+    after_run: Callable[[float], None] = lambda _seconds: None,
 ) -> Timing:
-    """Gives up on a kernel that keeps taking more than `hopeless` seconds. One that is `self_timed` returns its ms."""
-    clock = (lambda outcome: _own_time(outcome, self_timed)) if self_timed else (lambda outcome: outcome.seconds)
-    sampler = _Sampler(sampling, hopeless, clock, Sensors(session.device.info))
-    session.measure(launch, sampler.take_samples, setting)
+    """Gives up on a kernel that keeps taking more than `hopeless` seconds. One that is `self_timed` returns its ms.
+
+    `after_run` is called in the device's turn, with the buffers as that run left them.
+    """
+
+    def sample(run: Callable[[], Outcome], must_give_way: Callable[[], bool]) -> bool:
+        def take() -> Sample:
+            began, outcome = time.perf_counter(), run()
+            taken = Sample(
+                _own_time(outcome, self_timed) if self_timed else outcome.seconds, time.perf_counter() - began
+            )
+            after_run(taken.seconds)
+            return taken
+
+        return sampler.take_samples(take, must_give_way)
+
+    sampler = _Sampler(sampling, hopeless, Sensors(session.device.info))
+    session.measure(launch, sample, setting)
+    if sampler.drifting:
+        session.outbox.notice(
+            f"the times of kernel {quote(launch.kernel)} still drift after {format_seconds(_LONGEST_WARM_UP)}."
+        )
     return Timing(sampler.samples.seconds, sampler.cut_short, sampler.discarded, sampler.conditions)
 
 
-class _Samples:
-    def __init__(self, seconds: Sequence[float] = ()) -> None:
-        self.seconds: list[float] = []
-        self.least = math.inf
-        self.mean = self._squares = 0.0  # Welford's running moments
-        for sample in seconds:
-            self.add(sample)
-
-    def add(self, sample: float) -> None:
-        self.seconds.append(sample)
-        self.least = min(self.least, sample)
-        step = sample - self.mean
-        self.mean += step / len(self.seconds)
-        self._squares += step * (sample - self.mean)
-
-    @property
-    def noise(self) -> float:
-        return math.sqrt(self._squares / len(self.seconds)) / self.mean if self.mean else 0.0
-
-
 class _Sampler:
-    def __init__(
-        self, sampling: Sampling, hopeless: float, clock: Callable[[Outcome], float], sensors: Sensors
-    ) -> None:
+    """Decides which runs count as samples, and when there are enough."""
+
+    def __init__(self, sampling: Sampling, hopeless: float, sensors: Sensors) -> None:
         self._sampling = sampling
         self._hopeless = hopeless
-        self._clock = clock
         self._sensors = sensors
         self._pauses = list(_COOLING_PAUSES)
-        self._elapsed = self._sensed_at = 0.0
-        self._sound = 0  # samples known to have been taken unthrottled
-        self.samples = _Samples()
+        self._warm_up_left = _LONGEST_WARM_UP
+        self._unsensed = 0  # samples since the last look at the sensors
+        self._sense_at = time.monotonic() + _SENSE_EVERY
+        self.samples = Samples()
         self.cut_short = False
+        self.drifting = False
         self.discarded = 0
         self.conditions: Conditions | None = None
 
-    def take_samples(self, run: Callable[[], Outcome], must_give_way: Callable[[], bool]) -> bool:
+    def take_samples(self, take: Callable[[], Sample], must_give_way: Callable[[], bool]) -> bool:
         """Whether there are enough now."""
-        if self.samples.mean < _LONG_RUN_SECONDS:
-            warm = self._warm_up(run)
-            if not self.samples.seconds and warm > max(self._hopeless, _LONG_RUN_SECONDS):
-                self.samples.add(warm)
-                self.cut_short = True
-                return True
+        sample = take()
+        if not self.samples.seconds and sample.seconds > max(self._hopeless, _LONG_RUN_SECONDS):
+            self.samples.add(sample)
+            self.cut_short = True
+            return True
+        if not self.samples.seconds or sample.seconds < _LONG_RUN_SECONDS:
+            sample = self._warm_up(sample, take)
         while True:
-            began = time.perf_counter()
-            self.samples.add(self._clock(run()))
-            self._elapsed += time.perf_counter() - began
-            count = len(self.samples.seconds)
-            enough = self._sampling.is_enough(count, self.samples.noise, self._elapsed)
-            self.cut_short = not enough and count >= _SAMPLES_TO_GIVE_UP and self.samples.least > self._hopeless
-            over = enough or self.cut_short
-            if (over or self._elapsed - self._sensed_at >= _SENSE_EVERY) and self._was_throttled():
+            self.samples.add(sample)
+            self._unsensed += 1
+            over = self._is_over()
+            if (over or time.monotonic() > self._sense_at) and self._was_throttled():
                 return False
             if over or must_give_way():
                 return over
+            sample = take()
 
-    def _warm_up(self, run: Callable[[], Outcome]) -> float:
-        """Returns the last run's time."""
-        began, outcome = time.perf_counter(), run()
-        while time.perf_counter() - began < _WARM_UP_SECONDS:
-            outcome = run()
-        return self._clock(outcome)
+    def _warm_up(self, cold: Sample, take: Callable[[], Sample]) -> Sample:
+        """Returns the first run that is no faster than the one before it."""
+        while is_faster((sample := take()).seconds, cold.seconds) and sample.elapsed < self._warm_up_left:
+            self._warm_up_left -= sample.elapsed
+            cold = sample
+        return sample
+
+    def _is_over(self) -> bool:
+        """Samples that drift show that the warm-up was not over, so the older half of them join it."""
+        samples = self.samples
+        if not self._sampling.is_enough(samples):
+            self.cut_short = (
+                len(samples.seconds) >= _SAMPLES_TO_GIVE_UP and samples.least > self._hopeless and not samples.falling
+            )
+            return self.cut_short
+        self.cut_short, self.drifting = False, samples.drifting
+        if not self.drifting or self._warm_up_left <= 0:
+            return True
+        self.samples = samples[len(samples.seconds) // 2 :]
+        self._warm_up_left -= samples.elapsed - self.samples.elapsed
+        return False
 
     def _was_throttled(self) -> bool:
         """If so, drops the samples since the last look and lets the GPU cool. In the end it takes what it gets."""
-        self.conditions, self._sensed_at = self._sensors.read(), self._elapsed
+        self.conditions, self._sense_at = self._sensors.read(), time.monotonic() + _SENSE_EVERY
+        spoilt, self._unsensed = min(self._unsensed, len(self.samples.seconds)), 0
         if not (self.conditions and self.conditions.throttled and self._pauses):
-            self._sound = len(self.samples.seconds)
             return False
-        self.discarded += len(self.samples.seconds) - self._sound
-        self.samples = _Samples(self.samples.seconds[: self._sound])
+        self.discarded += spoilt
+        self.samples = self.samples[:-spoilt]
         time.sleep(self._pauses.pop(0))
         return True
 

@@ -1,19 +1,17 @@
-"""One candidate's turn: fresh arguments, one run whose answer is checked, and then the timed runs."""
+"""One candidate's turn: a checked run, the timed runs, and checked runs after them, all of one loaded module."""
 
-import itertools
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
 from arenad.server.core.device import Build
-from arenad.server.core.errors import InvalidArgument, NoRoom, QuotaExceeded
-from arenad.server.core.kernels import BufferArgument
+from arenad.server.core.errors import NoRoom, QuotaExceeded
+from arenad.server.core.kernels import Launch
 from arenad.server.core.runner import chargeable
 from arenad.server.core.session import Session
-from arenad.server.core.staged import PIECE, Staged
-from arenad.server.measure.answers import find_difference
+from arenad.server.measure.arrays import Arrays, Start
 from arenad.server.measure.candidates import Candidate, Plan, Status, Verdict
-from arenad.server.measure.timing import benchmark
+from arenad.server.measure.checker import FIRST_POISON, LAST_POISON, TIMED_POISON, Checker, WrongAnswer
+from arenad.server.measure.timing import Sampling, Timing, benchmark
 
 _KEPT_OUTPUT = 16 << 10
 
@@ -22,44 +20,31 @@ class Trial:
     """Works in a session nested in the sweep's, whose end releases all that it makes."""
 
     def __init__(self, sweep: Session, session: Session, plan: Plan, candidate: Candidate, so_far: Verdict) -> None:
-        self._sweep = sweep
         self._session = session
         self._plan = plan
         self._candidate = candidate
-        self._originals: dict[int, Staged] = {}  # by the handle of the working copy
+        self._arrays = Arrays(sweep, session, plan, candidate)
+        self._launch: Launch = replace(candidate.launch, module=self._arrays.new_handle())
+        self._checker = Checker(session, plan, candidate, self._launch, self._arrays)
         self.verdict = so_far  # as far as it has got, if an exception cuts it short
 
     def run(self, build: Build, hopeless: float) -> None:
-        session, candidate = self._session, self._candidate
-        handles = {argument.handle for argument in candidate.launch.arguments if isinstance(argument, BufferArgument)}
-        unused = (handle for handle in itertools.count(1) if handle not in handles)
-        launch = replace(candidate.launch, module=next(unused))
-        try:
-            self._lay_out(handles, unused)
-            session.install(launch.module, build)
-        except QuotaExceeded as error:
-            if candidate.inputs or chargeable(build.static_bytes):
-                raise
-            raise NoRoom(str(error)) from None  # There was room when the sweep began, so other sessions have taken it.
-        resources = session.find_kernel(launch.module, launch.kernel)
-        self.verdict = replace(self.verdict, resources=resources)
-        self._set_variables(launch.module, unused)
-        session.launch([launch], [])
+        checker, sampling = self._checker, self._candidate.sampling
+        self._load(build)
+        checker.run(checker.first, self._arrays.start(checker.first, FIRST_POISON))
         self.take_output()
-
-        downloads = {index: list(self._pieces(self._handle_of(index))) for index in self._plan.download}
-        difference = self._check()
-        self.verdict = replace(self.verdict, downloads=downloads, checked=bool(self._plan.expectations))
-        if difference:
-            self.verdict = replace(self.verdict, status=Status.WRONG_ANSWER, message=difference)
-            return
-        timing = None
-        if candidate.sampling:
-            setting = replace(candidate.setting, restore=self._changed() if self._plan.restore else {})
-            timing = benchmark(
-                session, launch, candidate.sampling, setting, hopeless=hopeless, self_timed=launch.returns
-            )
-        self.verdict = replace(self.verdict, status=Status.OK, timing=timing)
+        self.verdict = replace(self.verdict, downloads=self._arrays.download())
+        try:
+            checker.check()
+            timing = self._time(sampling, hopeless) if sampling else None
+            self._run_again()
+        except WrongAnswer as wrong:
+            message, needs_zeros = checker.explain(wrong)
+            self.verdict = replace(self.verdict, status=Status.WRONG_ANSWER, message=message, needs_zeros=needs_zeros)
+        else:
+            inputs = 1 + len(self._candidate.cases) if self._plan.expectations else 0
+            self.verdict = replace(self.verdict, status=Status.OK, timing=timing, inputs=inputs)
+        self.verdict = replace(self.verdict, checked=bool(self._plan.expectations))
 
     def take_output(self) -> None:
         """Keeps the first run's printing, and every notice."""
@@ -67,53 +52,43 @@ class Trial:
         kept = self.verdict.output or printed[:_KEPT_OUTPUT]
         self.verdict = replace(self.verdict, output=kept, notices=(*self.verdict.notices, *notices))
 
-    def _lay_out(self, handles: set[int], unused: Iterator[int]) -> None:
-        session = self._session
-        for handle in sorted(handles):
-            if (data := self._candidate.inputs.get(handle)) is None:
-                original = self._sweep.staged(handle)
-            else:
-                session.allocate(own := next(unused), len(data), on_host=True)
-                session.write(own, 0, data)
-                original = session.staged(own)
-            session.allocate(handle, original.size)
-            session.restore(handle, original)
-            self._originals[handle] = original
+    def _load(self, build: Build) -> None:
+        session, candidate, module = self._session, self._candidate, self._launch.module
+        try:
+            self._arrays.allocate()
+            session.install(module, build)
+        except QuotaExceeded as error:
+            if candidate.inputs or candidate.undefined or chargeable(build.static_bytes):
+                raise
+            raise NoRoom(str(error)) from None  # There was room when the sweep began, so other sessions have taken it.
+        self.verdict = replace(self.verdict, resources=session.find_kernel(module, self._launch.kernel))
+        self._arrays.find_variables(module)
 
-    def _set_variables(self, module: int, unused: Iterator[int]) -> None:
-        for name, staged in self._plan.variables.items():
-            original, handle = self._sweep.staged(staged), next(unused)
-            if (size := self._session.find_variable(module, name, handle)) < original.size:
-                raise InvalidArgument(f"the variable {name} has {size} bytes, and its array has {original.size}.")
-            self._session.restore(handle, original)
+    def _time(self, sampling: Sampling, hopeless: float) -> Timing:
+        checker, launch = self._checker, self._launch
+        start = self._arrays.start(checker.first, TIMED_POISON) if self._plan.restore else None
+        setting = replace(self._candidate.setting, restore=self._overwritten(start or {}))
+        after_run = partial(checker.after_timed_run, start)
+        timing = benchmark(
+            self._session, launch, sampling, setting, hopeless=hopeless, self_timed=launch.returns, after_run=after_run
+        )
+        if start is not None:
+            checker.check()
+        return timing
 
-    def _check(self) -> str:
-        for expectation in self._plan.expectations:
-            handle, answer = self._handle_of(expectation.argument), self._sweep.staged(expectation.answer)
-            if (size := self._originals[handle].size) != answer.size:
-                raise InvalidArgument(
-                    f"argument {expectation.argument} has {size} bytes, and its answer {answer.size}."
-                )
-            if difference := find_difference(expectation, answer, partial(self._read, handle)):
-                return difference
-        return ""
-
-    def _changed(self) -> dict[int, Staged]:
+    def _overwritten(self, start: Start) -> Start:
         """Each timed run must find these as they were given, or it would time other work than was checked."""
-        return {
-            handle: original
-            for handle, original in self._originals.items()
-            if any(piece != original.read(n * PIECE, len(piece)) for n, piece in enumerate(self._pieces(handle)))
-        }
+        arrays = self._arrays
+        inputs = set(map(arrays.handle_of, self._candidate.unchanged))
+        return {h: contents for h, contents in start.items() if h not in inputs and not arrays.holds(h, contents)}
 
-    def _handle_of(self, index: int) -> int:
-        arguments = self._candidate.launch.arguments
-        if index >= len(arguments) or not isinstance(argument := arguments[index], BufferArgument):
-            raise InvalidArgument(f"argument {index} is to be checked or downloaded, but it is not an array.")
-        return argument.handle
-
-    def _pieces(self, handle: int) -> Iterator[bytes]:
-        return self._session.read(handle, 0, self._originals[handle].size, PIECE)
-
-    def _read(self, handle: int, offset: int, size: int) -> bytes:
-        return next(self._session.read(handle, offset, size, size))
+    def _run_again(self) -> None:
+        """On other inputs if there are any, which shows up a kernel that kept an answer from an earlier run."""
+        plan, checker = self._plan, self._checker
+        if not (plan.expectations or plan.download_again):
+            return
+        for case in self._candidate.cases or [checker.first]:
+            checker.run(case, self._arrays.start(case, LAST_POISON))
+            checker.check()
+        if plan.download_again and (later := self._arrays.download()) != self.verdict.downloads:
+            self.verdict = replace(self.verdict, later_downloads=later)

@@ -69,7 +69,7 @@ def read_launch(message: pb.Launch) -> Launch:
     return Launch(
         message.module,
         message.kernel,
-        tuple(map(_read_argument, message.arguments[:])),
+        tuple(map(read_argument, message.arguments[:])),
         tuple(message.grid[:]),  # A slice is quicker than iterating, which ends by an exception.
         tuple(message.block[:]),
         message.shared_bytes,
@@ -78,7 +78,7 @@ def read_launch(message: pb.Launch) -> Launch:
     )
 
 
-def _read_argument(message: pb.Argument) -> Argument:
+def read_argument(message: pb.Argument) -> Argument:
     match message.WhichOneof("value"):
         case "buffer":
             number = message.type

@@ -6,6 +6,7 @@ from dataclasses import replace
 from arenad.server.core.errors import InvalidArgument
 from arenad.server.core.kernels import Source
 from arenad.server.frontends.grpc.messages import (
+    read_argument,
     read_launch,
     read_sampling,
     read_setting,
@@ -15,10 +16,11 @@ from arenad.server.frontends.grpc.messages import (
     write_timing,
 )
 from arenad.server.measure.answers import Expectation, Field
-from arenad.server.measure.candidates import Candidate, Plan, Verdict
+from arenad.server.measure.candidates import Candidate, Case, Plan, Verdict
 from arenad.v1 import arenad_pb2 as pb
 
 _MAX_MESSAGE = 4000
+_MAX_NAME = 80
 _MAX_LOG = 64 << 10
 
 
@@ -32,7 +34,16 @@ def read_plan(message: pb.BeginSweep) -> Plan:
         tuple(dict.fromkeys(message.download)),
         not message.leave_changes,
         message.best_ms / 1e3 if message.best_ms > 0 else None,
+        dict(message.undefined),
+        tuple(name[:_MAX_NAME] for name in message.names),
+        tuple(map(_read_case, message.cases)),
+        message.download_again,
     )
+
+
+def _read_case(message: pb.Case) -> Case:
+    arguments = {index: read_argument(argument) for index, argument in message.arguments.items()}
+    return Case(arguments, tuple(map(_read_expectation, message.expectations)))
 
 
 def _read_expectation(message: pb.Expectation) -> Expectation:
@@ -45,6 +56,8 @@ def read_candidate(message: pb.Candidate, plan: Plan) -> Candidate:
         raise InvalidArgument(f"a candidate has {len(message.launches)} launches. This daemon times exactly one.")
     if not (message.give_up_factor == 0 or message.give_up_factor >= 1):
         raise InvalidArgument(f"give_up_factor is {message.give_up_factor}. Make it 1 or more, or leave it out.")
+    if any(index >= len(plan.cases) for index in message.cases):
+        raise InvalidArgument(f"a candidate names case {max(message.cases)}, and the sweep has {len(plan.cases)}.")
     return Candidate(
         message.index,
         _read_code(message, plan),
@@ -53,6 +66,9 @@ def read_candidate(message: pb.Candidate, plan: Plan) -> Candidate:
         read_sampling(message.sampling) if message.HasField("sampling") else None,
         read_setting(message.sampling),
         message.give_up_factor,
+        dict(message.undefined),
+        tuple(sorted(set(message.unchanged))),
+        tuple(plan.cases[index] for index in sorted(set(message.cases))),
     )
 
 
@@ -72,9 +88,10 @@ def _read_code(message: pb.Candidate, plan: Plan) -> Source | bytes:
 
 
 def write_verdict(verdict: Verdict) -> Iterator[pb.Result]:
-    for argument, pieces in verdict.downloads.items():
-        for piece in pieces:
-            yield pb.Result(download=pb.Download(candidate=verdict.index, argument=argument, data=piece))
+    for again, downloads in ((False, verdict.downloads), (True, verdict.later_downloads)):
+        for index, pieces in downloads.items():
+            for piece in pieces:
+                yield pb.Result(download=pb.Download(candidate=verdict.index, argument=index, data=piece, again=again))
     log = verdict.log if len(verdict.log) <= _MAX_LOG else f"{verdict.log[:_MAX_LOG]}\n[log cut]"
     yield pb.Result(
         verdict=pb.Verdict(
@@ -89,5 +106,7 @@ def write_verdict(verdict: Verdict) -> Iterator[pb.Result]:
             timing=write_timing(verdict.timing) if verdict.timing else None,
             resources=write_resources(verdict.resources) if verdict.resources else None,
             compile_seconds=verdict.compile_seconds,
+            inputs=verdict.inputs,
+            needs_zeros=verdict.needs_zeros,
         )
     )
