@@ -385,7 +385,8 @@ def test_doctor_prints_json_even_if_no_daemon_can_start(arenad, config, no_drive
 
 def test_demo_survives_its_bad_candidates_and_ends_with_nothing_held(arenad, device, no_driver, temp):
     out = arenad("demo", **(no_driver if device == "cpu:0" else {})).finish().out
-    assert f"matrix multiply on {device}" in out and "killed client" in out and "16/16" in out
+    assert f"matrix multiply on {device}" in out and "killed client" in out and "17/17" in out
+    assert "(cheats): the kernel was right at first and wrong on run 2" in " ".join(out.split())
     ranking = out.partition("Ranking")[2]
     assert len(re.findall(r"^\d+ +tile \S+ +ok ", ranking, re.MULTILINE)) == 12
     assert all(status in ranking for status in ("timeout", "crash", "wrong_answer", "compile_error"))

@@ -191,7 +191,7 @@ def test_problem_travels_without_its_files(tmp_path):
 
 
 def test_only_what_was_under_way_twice_is_blamed():
-    backlog = Backlog([{"N": n} for n in range(3)], thorough=False)
+    backlog = Backlog([{"N": n} for n in range(3)], final=False)
     first = backlog.take(3, "a", only_one=False)
     assert not list(backlog.take_back(first, Loss("gone", True, ({"N": 0}, {"N": 1})), FAST))
     second = backlog.take(9, "b", only_one=False)
@@ -202,7 +202,7 @@ def test_only_what_was_under_way_twice_is_blamed():
 
 
 def test_what_one_device_could_not_judge_goes_to_one_other():
-    backlog, error = Backlog([{"N": 0}], thorough=False), trial("error", N=0)
+    backlog, error = Backlog([{"N": 0}], final=False), trial("error", N=0)
     assert not list(backlog.settle(*backlog.take(1, "a", only_one=False), error, "a"))
     assert not backlog.take(1, "a", only_one=False) and not backlog.finished
     assert len(list(backlog.settle(*backlog.take(1, "b", only_one=False), error, "b"))) == 1 and backlog.finished

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -60,9 +61,9 @@ def tamper(monkeypatch, change):
     """Timings and outside failures cannot be ordered up, so real trials are changed on their way."""
     real = DeviceBench.run
 
-    def run(self, configurations, thorough=False):
-        for trial in real(self, configurations, thorough):
-            yield dataclasses.replace(trial, **change(trial.configuration["SIZE"], thorough))
+    def run(self, configurations, final=False):
+        for trial in real(self, configurations, final):
+            yield dataclasses.replace(trial, **change(trial.configuration["SIZE"], final))
 
     monkeypatch.setattr(DeviceBench, "run", run)
 
@@ -71,7 +72,7 @@ def test_each_configuration_gets_its_status_and_the_winner_is_timed_again(run, o
     result = run(("[0]", "range(5)"), ("[1, 2, 4]", "[1, 3]"), ("timing:", "timeout: 2s\ntiming:"))
     assert [trial.status for trial in result.trials] == ["ok", "timeout", "crash", "wrong_answer", "compile_error"]
     assert result.winner.configuration == {"MODE": 0, "SIZE": 1} and result.winner.checked
-    assert len(result.winner.timing.samples_ms) == 9
+    assert len(result.winner.timing.samples_ms) == 12
     assert {path.name for path in out.iterdir()} == {"journal.jsonl", "results.json", "results.csv", "report.html"}
 
 
@@ -101,7 +102,7 @@ def test_journal_whose_last_line_was_cut_opens(run, out, cut):
         ("tune.yaml", "[1, 2, 4]", "[1, 2]", "the parameters changed"),
         ("a.npy", "\0\0\x80?", "\0\0\0\0", "the arguments changed"),
         ("out/journal.jsonl", '"name": "', '"name": "Another ', "was measured on Another"),
-        ("out/journal.jsonl", '"version": 1', '"version": 2', "has version 2"),
+        ("out/journal.jsonl", '"version": 2', '"version": 3', "has version 3"),
         ("out/journal.jsonl", '"status"', '"sta', "jsonl:2: the line is damaged"),
     ],
 )
@@ -122,18 +123,42 @@ def test_two_runs_cannot_share_a_journal(command, tmp_path, out):
 
 
 def test_error_that_was_not_the_candidates_fault_is_tried_again(run, out, monkeypatch):
-    tamper(monkeypatch, lambda size, _: {"status": "error", "timing": None} if size == 2 else {})
+    error = {"status": "error", "timing": None, "message": "the disk is full."}
+    tamper(monkeypatch, lambda size, _: error if size == 2 else {})
     run()
+    assert re.search(r"1 configuration could not be judged.*the disk is full", (out / "report.html").read_text("utf-8"))
     monkeypatch.undo()
     assert [trial.status for trial in run(budget=3).trials] == ["ok"] * 3
-    assert sizes(journal_of(out)) == [1, 2, 4, 2]
+    assert sizes(journal_of(out)) == [1, 2, 4, 2, 2]
 
 
 @pytest.mark.parametrize("second_time", [{"status": "wrong_answer", "timing": None}, {"timing": Timing((3.0,))}])
 def test_best_that_fails_or_proves_slower_gives_way(run, monkeypatch, second_time):
     tamper(monkeypatch, lambda size, again: second_time if again and size == 1 else {"timing": Timing((size,))})
     result = run()
-    assert [trial.configuration["SIZE"] for trial in (*result.confirmations, result.winner)] == [1, 2, 2]
+    assert [trial.configuration["SIZE"] for trial in (*result.confirmations, result.winner)] == [1, 2, 4, 2]
+
+
+def test_finalists_are_timed_in_alternation(run, monkeypatch):
+    finals = []
+    tamper(monkeypatch, lambda size, final: (final and finals.append(size)) or {"timing": Timing((size,))})
+    assert run().winner.rounds_ms == (1,) * 6 and finals == [1, 2, 4, 4, 2, 1] * 3
+
+
+@pytest.mark.parametrize(
+    ("rounds", "is_tie"),
+    [
+        ([1.02] * 6, False),
+        ([2, 2, 0.5, 2, 2, 2], False),  # one round was disturbed
+        ([1.02, 1.02, 0.98, 1.02, 1.02, 1.02], True),
+        ([1] * 6, True),
+    ],
+)
+def test_finalist_that_cannot_be_told_from_the_winner_is_named(run, out, monkeypatch, rounds, is_tie):
+    times = iter(rounds)
+    tamper(monkeypatch, lambda size, final: {"timing": Timing((next(times) if final and size == 2 else size,) * 9)})
+    assert [trial.configuration["SIZE"] for trial in run().ties] == [2] * is_tie
+    assert ("cannot be told apart from that of MODE=0 SIZE=2" in (out / "report.html").read_text("utf-8")) == is_tie
 
 
 def test_reference_kernel_gives_the_answers(run):

@@ -20,7 +20,7 @@ restrictions:
 grid: [BLOCKS]
 block: [BLOCK]
 arguments:
-  total: {dtype: int32, shape: 1}
+  total: {dtype: int32, shape: 1, fill: 0}  # Each block adds its part to this.
   numbers: {dtype: int32, shape: N, fill: random}
   n: {dtype: int32, value: N}
 reference:

@@ -11,6 +11,7 @@ import numpy as np
 
 from arenad.client import LocalMemory
 from arenad.tuning.arrays import Array, ArrayExpression, check_size
+from arenad.tuning.errors import ProblemError
 from arenad.tuning.expressions import Expression, Scope
 from arenad.tuning.fields import Field
 from arenad.tuning.records import Configuration
@@ -23,6 +24,12 @@ class Data:
     array: Array
     origin: str
     """Stands for the contents, since a computed array's last bits differ between machines."""
+    other: Array | None = None
+    """What it holds in a second set of inputs, or as their answer. None unless it comes from a random fill."""
+    name: str = ""
+    undefined: bool = False
+    """Whether candidates find poison in it. Expressions and a reference kernel find zeros."""
+    scratch: bool = False
 
     def __str__(self) -> str:
         return f"{self.array.dtype} {self.array.shape} {self.origin}"
@@ -87,21 +94,36 @@ def randomize(place: Field, dtype: Dtype, shape: Sequence[int], seed: int, norma
     rng = np.random.default_rng(seed)
     with _blaming(place):
         check_size(shape, max(dtype.itemsize, 4))
-        if dtype.kind in "iub":
-            if normal:
-                raise ValueError(f"{dtype} cannot be normally distributed. Write `random`")
-            array: Array = rng.integers(2 if dtype.kind == "b" else 100, size=shape, dtype=dtype)
-        else:
-            draw = rng.standard_normal if normal else rng.random
-            real: Any = np.float64 if dtype in (np.float64, np.complex128) else np.float32
-            array = draw(shape, real) + 1j * draw(shape, real) if dtype.kind == "c" else draw(shape, real)
-    return Data(array.astype(dtype, copy=False), f"{'normal' if normal else 'random'} {seed}")
+        first, other = (_draw(rng, dtype, shape, normal) for _ in range(2))
+    return Data(first, f"{'normal' if normal else 'random'} {seed}", other)
 
 
-def compute(expression: ArrayExpression, scope: Scope, dtype: Dtype, shape: Sequence[int]) -> Data:
+def _draw(rng: np.random.Generator, dtype: Dtype, shape: Sequence[int], normal: bool) -> Array:
+    if dtype.kind in "iub":
+        if normal:
+            raise ValueError(f"{dtype} cannot be normally distributed. Write `random`")
+        return rng.integers(2 if dtype.kind == "b" else 100, size=shape, dtype=dtype)
+    draw = rng.standard_normal if normal else rng.random
+    real: Any = np.float64 if dtype in (np.float64, np.complex128) else np.float32
+    array: Array = draw(shape, real) + 1j * draw(shape, real) if dtype.kind == "c" else draw(shape, real)
+    return array.astype(dtype, copy=False)
+
+
+def compute(
+    expression: ArrayExpression, scope: Scope, dtype: Dtype, shape: Sequence[int], others: Scope | None = None
+) -> Data:
+    """`others` has the names whose values differ in the second set of inputs."""
+
+    def value(names: Scope) -> Array:
+        return _fitted(expression.field, np.asarray(expression(names)), dtype, shape)
+
     with _blaming(expression.field):
         check_size(shape, dtype.itemsize)
-    return Data(_fitted(expression.field, np.asarray(expression(scope)), dtype, shape), str(expression))
+    first, other = value(scope), None
+    if others and expression.names & others.keys():
+        with contextlib.suppress(ProblemError):  # such as for a sum that only the first inputs keep within its dtype
+            other = value({**scope, **others})
+    return Data(first, str(expression), other)
 
 
 def _fitted(place: Field, array: Array, dtype: Dtype, shape: Sequence[int]) -> Array:

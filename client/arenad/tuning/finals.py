@@ -1,50 +1,62 @@
-"""Checks and times the fastest configurations again, before one is named the winner."""
+"""Checks and times the fastest configurations again, in alternation, before one is named the winner."""
 
-import math
-from collections.abc import Iterator
+import dataclasses
+from collections import Counter
+from collections.abc import Iterator, Sequence
 
-from arenad.tuning.bench import Bench
+from arenad.client import Timing
+from arenad.tuning.bench import ROUNDS, Bench
 from arenad.tuning.journal import Journal
 from arenad.tuning.records import Configuration, Trial
 from arenad.tuning.search import key
-from arenad.tuning.standings import MOST_FINALISTS, finalists, rankings, time_of, worked
+from arenad.tuning.standings import finalists, rankings, time_of, worked
+
+_MOST_ERRORS = 2
 
 
 def confirm(journal: Journal, bench: Bench) -> Iterator[Trial]:
-    """Records and yields the second trials that the journal lacks."""
-    return (_on_a_fleet if journal.of_fleet else _on_one_device)(journal, bench)
-
-
-def _on_one_device(journal: Journal, bench: Bench) -> Iterator[Trial]:
-    """Down the ranking, until a confirmed time beats the next one's first. The least of many times is lucky."""
-    times: list[float] = []
-    for finalist in sorted(filter(worked, journal.trials.values()), key=time_of):
-        if len(times) == MOST_FINALISTS or min(times, default=math.inf) <= time_of(finalist):
-            return
-        trial = journal.confirmations.get(key(finalist.configuration))
-        if not trial or trial.status == "error":
-            (trial,) = bench.run([finalist.configuration], thorough=True)
-            journal.record(trial, "confirmation")
-            yield trial
-        if worked(trial):
-            times.append(time_of(trial))
-
-
-def _on_a_fleet(journal: Journal, bench: Bench) -> Iterator[Trial]:
-    """First times came from many devices, so every finalist is timed again.
-
-    If the device changes on the way, the journal forgets the second times so far, and they are taken again.
-    """
+    """Records and yields second trials, until every finalist has failed or was timed beside all the others."""
     ranked, seconds = rankings(journal.trials.values()).values(), journal.confirmations
-    given_up: set[object] = set()  # A change of device must not bring back one that takes daemons down.
+    errors: Counter[object] = Counter()
+    crashed: set[object] = set()  # A change of device must not bring back one that takes daemons down.
 
-    def is_due(finalist: Configuration) -> bool:
-        second = seconds.get(key(finalist))
-        return key(finalist) not in given_up and (not second or second.status == "error")
+    def is_left(finalist: Configuration) -> bool:
+        second = seconds.get(name := key(finalist))
+        return name not in crashed and errors[name] < _MOST_ERRORS and (not second or second.status in ("ok", "error"))
 
-    while due := next(filter(is_due, finalists(ranked, seconds)), None):
-        (trial,) = bench.run([due], thorough=True)
-        journal.record(trial, "confirmation")
-        if trial.status in ("error", "crash"):
-            given_up.add(key(due))
-        yield trial
+    def is_timed(finalist: Configuration) -> bool:
+        return key(finalist) in seconds and worked(seconds[key(finalist)])
+
+    while not all(map(is_timed, left := list(filter(is_left, finalists(ranked, seconds))))):
+        for trial in _alternate(bench, left):
+            journal.record(trial, "confirmation")
+            errors[key(trial.configuration)] += trial.status == "error"
+            if trial.status == "crash":
+                crashed.add(key(trial.configuration))
+            yield trial
+
+
+def _alternate(bench: Bench, configurations: Sequence[Configuration]) -> list[Trial]:
+    """One trial for each, from all the rounds; or the failures of the first round that has any.
+
+    Nothing, if a fleet's device changed on the way: only times from one device can be compared.
+    """
+    rounds: dict[object, list[Trial]] = {key(configuration): [] for configuration in configurations}
+    for number in range(ROUNDS):
+        # Back and forth, so that a machine that is slowing down favours none.
+        trials = list(bench.run(configurations[:: -1 if number % 2 else 1], final=True))
+        if failed := [trial for trial in trials if not worked(trial)]:
+            return failed
+        for trial in trials:
+            rounds[key(trial.configuration)].append(trial)
+        if len({trial.origin for each in rounds.values() for trial in each}) > 1:
+            return []
+    return list(map(_pooled, rounds.values()))
+
+
+def _pooled(rounds: Sequence[Trial]) -> Trial:
+    timings = [trial.timing for trial in rounds if trial.timing]
+    samples = tuple(sample for timing in timings for sample in timing.samples_ms)
+    throttled = (timing for timing in timings if timing.conditions and timing.conditions.throttled)
+    timing = Timing(samples, next(throttled, timings[-1]).conditions, sum(timing.discarded for timing in timings))
+    return dataclasses.replace(rounds[-1], timing=timing, rounds_ms=tuple(map(time_of, rounds)))

@@ -17,7 +17,9 @@ from arenad.tuning.search import key
 from arenad.v1.locking import try_lock
 
 _FORMAT = "arenad journal"
-_VERSION = 1
+_VERSION = 2
+_READABLE = (1, 2)  # A line of version 1 lacks the keys below, and `rules`.
+_SINCE_VERSION_2 = ("inputs", "needs_zeros", "rounds_ms")
 _DEVICE = ("name", "architecture", "driver_version")
 _START = json.dumps({"format": _FORMAT})[:-1].encode()
 _LOCKED_BYTE = (1 << 31) - 2  # Windows lets nobody else read a locked byte, so it is far beyond the end.
@@ -37,6 +39,7 @@ class Journal:
         self._path = path
         self._first_device = Origin("", "", "", "", "")
         self._problem = problem
+        self._rules = problem.rules()
         self._header: dict[str, Any] = {"format": _FORMAT, "version": _VERSION, "problem": problem.fingerprint()}
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -74,6 +77,7 @@ class Journal:
     def record(self, trial: Trial, kind: str = "trial") -> None:
         self._keep(trial, kind)  # first, since Ctrl-C is likeliest during the wait for the disk
         entry = {"kind": kind, **dataclasses.asdict(trial), "timestamp": trial.timestamp.isoformat()}
+        entry["rules"] = self._rules
         if not trial.origin:
             del entry["origin"]
         self._append(entry)
@@ -91,6 +95,19 @@ class Journal:
         self.trials.pop(key(trial.configuration), None)
         self.trials[key(trial.configuration)] = trial
         self._forget_confirmations(lambda _: True)
+
+    def _recall(self, trial: Trial, kind: str, rules: str | None) -> None:
+        """A first time outlives a change of the rules, since no configuration wins on it. Other results may not.
+
+        Version 1 had fewer checks, so what failed then would fail now.
+        """
+        if rules not in (None, self._rules) and trial.status in ("wrong_answer", "crash", "timeout"):
+            message = f"it gave {trial.status} before the problem's `fill`, `scratch` or `reference` changed."
+            trial = dataclasses.replace(trial, status="error", message=message, needs_zeros=())
+        if kind != "confirmation" or rules == self._rules or trial.status not in ("ok", "error"):
+            self._keep(trial, kind)
+        else:
+            self.confirmations.pop(key(trial.configuration), None)
 
     def _forget_confirmations(self, stale: Callable[[Trial], bool]) -> None:
         """A failure on the configuration's own kind of device always counts."""
@@ -114,7 +131,7 @@ class Journal:
             version = header["version"] if header["format"] == _FORMAT else None
         except (ValueError, LookupError, TypeError, RecursionError):
             version = None
-        if version != _VERSION:
+        if version not in _READABLE:
             what = "is not a journal of arenad's" if version is None else f"has version {version}, not {_VERSION}"
             raise JournalError(f"{self._path} {what}. {_REMEDY}")
         try:
@@ -135,7 +152,7 @@ class Journal:
         for number, line in enumerate(lines[1:], 2):
             with self._damage_at(number):
                 if line.strip():
-                    self._keep(_read_trial(entry := json.loads(line), allowed), entry["kind"])
+                    self._recall(_read_trial(entry := json.loads(line), allowed), entry["kind"], entry.get("rules"))
         if last:
             self._file.write(b"\n")
 
@@ -163,7 +180,11 @@ class Journal:
 
 
 def _read_trial(entry: dict[str, Any], allowed: Mapping[str, set[Any]]) -> Trial:
-    values = {field.name: entry[field.name] for field in dataclasses.fields(Trial) if field.name != "origin"}
+    names = (field.name for field in dataclasses.fields(Trial) if field.name not in ("origin", *_SINCE_VERSION_2))
+    values = {name: entry[name] for name in names}
+    values["inputs"] = int(entry.get("inputs", 0))
+    values["needs_zeros"] = tuple(map(str, entry.get("needs_zeros", ())))
+    values["rounds_ms"] = tuple(map(float, entry.get("rounds_ms", ())))
     values["origin"] = entry.get("origin") and Origin(**entry["origin"])
     values["timestamp"] = datetime.fromisoformat(entry["timestamp"])
     values["resources"] = entry["resources"] and Resources(**entry["resources"])

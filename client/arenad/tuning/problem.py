@@ -36,10 +36,12 @@ class Launch:
 
 @dataclass(frozen=True)
 class ReferenceKernel:
-    field: Field
+    label: str
+    """What a message calls it."""
     launch: Launch
     configuration: Configuration
     outputs: tuple[int, ...]
+    """With none, they are the arrays that it changes."""
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,12 @@ class Problem:
     variables: Mapping[str, Data] = field(default_factory=dict)
     answers: Mapping[int, Data] = field(default_factory=dict)
     reference: ReferenceKernel | None = None
+    unchecked: bool = False
+    """Whether the file says that there is nothing to check."""
+    default: Configuration | None = None
+    """One that the file vouches for, to serve if it has no reference."""
+    basis: str = ""
+    """Where the reference comes from, if the file has none."""
     settings: Mapping[str, Any] = field(default_factory=dict)
     """A sweep's options for tolerances, timeout and timing."""
     search: Search = Search()
@@ -78,7 +86,18 @@ class Problem:
     @property
     def data_bytes(self) -> int:
         arrays = (*self.arguments, *self.variables.values(), *self.answers.values())
-        return sum(data.array.nbytes for data in arrays if isinstance(data, Data))
+        return sum(data.array.nbytes * (1 if data.other is None else 2) for data in arrays if isinstance(data, Data))
+
+    @property
+    def arrays(self) -> dict[int, Data]:
+        """The arguments that are arrays, by index."""
+        return {index: given for index, given in enumerate(self.arguments) if isinstance(given, Data)}
+
+    @property
+    def lacks_reference(self) -> bool:
+        """Whether it has none, and yet has something to check."""
+        settled = self.answers or self.reference or self.unchecked
+        return not settled and not all(data.scratch for data in self.arrays.values())
 
     @cached_property
     def spellings(self) -> Spellings:
@@ -122,12 +141,26 @@ class Problem:
             ],
             "tolerances, timeout or timing": self.settings,
         }
-        texts = {name: json.dumps(part, sort_keys=True, default=_describe) for name, part in parts.items()}
-        return {name: hashlib.sha256(text.encode()).hexdigest()[:32] for name, text in texts.items()}
+        return {name: _hash(part) for name, part in parts.items()}
+
+    def rules(self) -> str:
+        """A hash of what bears on whether a kernel is right, and not on its time. A journal outlives a change of it."""
+        return _hash([[(data.undefined, data.scratch) for data in self.arrays.values()], self.unchecked, self.default])[
+            :8
+        ]
+
+
+def _hash(part: object) -> str:
+    return hashlib.sha256(json.dumps(part, sort_keys=True, default=_describe).encode()).hexdigest()[:32]
 
 
 def _describe(part: object) -> object:
     return part.identity if isinstance(part, Code) else str(part)
+
+
+def opts_out(reference: Field) -> bool:
+    """Whether it says `none`, the only word that it can be."""
+    return reference.is_plain and bool(reference.choice(["none"]))
 
 
 def check_answers(place: Field, arguments: Sequence[Argument], answers: Mapping[int, Data]) -> Mapping[int, Data]:

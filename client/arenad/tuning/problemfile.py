@@ -3,11 +3,11 @@
 import dataclasses
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from arenad.tuning.arguments import Argument, Data, Local, Scalar, compute, load, randomize
+from arenad.tuning.arguments import Argument, Data, Dtype, Local, Scalar, compute, load, randomize
 from arenad.tuning.arrays import DTYPES, ArrayExpression
 from arenad.tuning.expressions import Expression, Scope, read_number, read_whole
 from arenad.tuning.fields import Field, suggest
@@ -21,6 +21,7 @@ from arenad.tuning.problem import (
     check_answers,
     check_name,
     check_parameters,
+    opts_out,
 )
 from arenad.tuning.records import Value
 from arenad.tuning.search import MOST_SEED, STRATEGIES
@@ -63,17 +64,24 @@ class _Reader:
             for name, field in self._kernel["defines"].entries().items()
         }
         self._arguments: dict[str, Argument] = {}
+        self._unfilled: set[str] = set()  # arrays with no stated contents, which no answer reads either
+        self._unchecked = opts_out(top["reference"])
+        self._checks = dataclasses.replace(top["reference"], node=None) if self._unchecked else top["reference"]
 
     def problem(self) -> Problem:
-        top, reference = self._top, self._top["reference"]
+        top, reference = self._top, self._checks
         launch, settings, search = self._launch(), self._settings(), self._search()
         restrictions = list(map(self._expression, top["restrictions"].items()))
         for name, field in top["arguments"].entries().items():
-            self._arguments[check_name(field, name)] = self._argument(field)
+            self._arguments[check_name(field, name)] = self._declared(name, field)
+        answers, kernel = {}, None
         if reference["answers"]:
-            reference.only("answers", *_TOLERANCES)
-        arguments = list(self._arguments.values())
-        answers = dict(self._answer(name, field) for name, field in reference["answers"].entries().items())
+            answers = dict(
+                self._answer(*entry) for entry in reference.only("answers", *_TOLERANCES)["answers"].entries().items()
+            )
+        elif reference.entries().keys() - _TOLERANCES:
+            kernel = self._reference(reference, launch)
+        arguments = self._with_outputs({*answers, *(kernel.outputs if kernel else ())})
         return Problem(
             name=top["name"].text() if top["name"] else launch.kernel,
             launch=launch,
@@ -83,7 +91,8 @@ class _Reader:
             arguments=arguments,
             argument_names=list(self._arguments),
             answers=check_answers(reference["answers"], arguments, answers),
-            reference=self._reference(reference, launch) if reference and not reference["answers"] else None,
+            reference=kernel,
+            unchecked=self._unchecked,
             settings=settings,
             search=search,
         )
@@ -128,14 +137,31 @@ class _Reader:
             raise field.error(f"it has {len(field.items())} extents. Give one, two or three.")
         return tuple(map(self._expression, field.items()))
 
+    def _declared(self, name: str, field: Field) -> Argument:
+        if not isinstance(argument := self._argument(field), Data):
+            return argument
+        if not (field["fill"] or field["file"]):
+            self._unfilled.add(name)
+        scratch = bool(field["scratch"]) and _TRUTHS[field["scratch"].choice(_TRUTHS)]
+        return dataclasses.replace(argument, name=name, scratch=scratch)
+
+    def _with_outputs(self, outputs: Collection[int]) -> list[Argument]:
+        """What the file does not declare of an output, or of scratch, is undefined."""
+        return [
+            dataclasses.replace(given, undefined=True)
+            if isinstance(given, Data) and given.name in self._unfilled and (given.scratch or index in outputs)
+            else given
+            for index, given in enumerate(self._arguments.values())
+        ]
+
     def _argument(self, field: Field) -> Argument:
-        field.needed().only("file", "dtype", "shape", "fill", "value", "local_bytes")
+        field.needed().only("file", "dtype", "shape", "fill", "scratch", "value", "local_bytes")
         if field["local_bytes"]:
             if self._language != "opencl":
                 raise field["local_bytes"].error("this is for OpenCL. On CUDA, set `shared_bytes`.")
             return Local(self._expression(field.only("local_bytes")["local_bytes"]))
         if field["file"]:
-            field.only("file", "dtype", "shape")
+            field.only("file", "dtype", "shape", "scratch")
             dtype = DTYPES[field["dtype"].choice(DTYPES)] if field["dtype"] else None
             return load(field["file"], dtype, self._shape(field["shape"]))
         dtype = DTYPES[field["dtype"].choice(DTYPES)]
@@ -146,11 +172,15 @@ class _Reader:
         fill = field["fill"].text() if field["fill"] else "zeros"
         if fill in ("random", "normal"):
             return randomize(field["shape"], dtype, shape, len(self._arguments), fill == "normal")
-        scope = self._scope()
         text = {"zeros": "0", "ones": "1"}.get(fill, fill)
-        return compute(
-            ArrayExpression(field["fill"] or field["shape"], self._constants, scope, text), scope, dtype, shape
+        return self._compute(
+            ArrayExpression(field["fill"] or field["shape"], self._constants, self._scope(), text), dtype, shape
         )
+
+    def _compute(self, expression: ArrayExpression, dtype: Dtype, shape: Sequence[int]) -> Data:
+        arrays = (given for given in self._arguments.values() if isinstance(given, Data))
+        others = {data.name: data.other for data in arrays if data.other is not None}
+        return compute(expression, self._scope(), dtype, shape, others)
 
     def _shape(self, field: Field) -> list[int]:
         extents = list(map(self._expression, field.items()))
@@ -172,14 +202,18 @@ class _Reader:
         arrays = {name: given for name, given in self._arguments.items() if isinstance(given, Data)}
         if name not in arrays:
             raise field.error(f"{name[:80]!r} is not an array among the arguments. {suggest(name, arrays)}")
+        if arrays[name].scratch:
+            raise field.error(f"{name!r} is scratch, whose contents are never checked. Remove its `scratch`.")
         return list(self._arguments).index(name), arrays[name]
 
     def _answer(self, name: str, field: Field) -> tuple[int, Data]:
         index, output = self._output(name, field)
-        dtype, shape, scope = output.array.dtype, output.array.shape, self._scope()
+        dtype, shape = output.array.dtype, output.array.shape
         if field.text().lower().endswith(".npy"):
             return index, load(field, dtype, shape)
-        return index, compute(ArrayExpression(field, self._constants, scope), scope, dtype, shape)
+        expression = ArrayExpression(field, self._constants, self._scope())
+        self._unfilled -= expression.names
+        return index, self._compute(expression, dtype, shape)
 
     def _reference(self, field: Field, own: Launch) -> ReferenceKernel:
         field.only("answers", "outputs", "configuration", "name", "file", "grid", "block", *_TOLERANCES)
@@ -193,7 +227,8 @@ class _Reader:
         configuration = {name: values[0] for name, values in self._parameters.items()}
         configuration |= {n: self._value(f) for n, f in field["configuration"].only(*configuration).entries().items()}
         outputs = {self._output(item.text(), item)[0] for item in field["outputs"].items()}
-        return ReferenceKernel(field, dataclasses.replace(own, **changes), configuration, tuple(sorted(outputs)))
+        label = f"{field}: the reference kernel"
+        return ReferenceKernel(label, dataclasses.replace(own, **changes), configuration, tuple(sorted(outputs)))
 
     def _settings(self) -> Mapping[str, Any]:
         constants, timing = self._constants, self._top["timing"]
@@ -211,7 +246,7 @@ class _Reader:
             raise timing["min_samples"].error("this is more than max_samples.")
         if timeout := self._top["timeout"]:
             settings["timeout"] = self._seconds(timeout, 0.001)
-        return settings | {key: read_number(f, constants) for key in _TOLERANCES if (f := self._top["reference"][key])}
+        return settings | {key: read_number(f, constants) for key in _TOLERANCES if (f := self._checks[key])}
 
     def _seconds(self, field: Field, least: float = 0) -> float:
         """A number of them, or one with a unit, as in the daemon's config."""

@@ -11,6 +11,10 @@ Configuration = Mapping[str, Value]
 """A value for each parameter, by name."""
 
 
+def describe(configuration: Configuration) -> str:
+    return " ".join(f"{name}={value}" for name, value in configuration.items())
+
+
 @dataclass(frozen=True)
 class Origin:
     """The device of a fleet that ran a trial."""
@@ -53,6 +57,11 @@ class Trial:
     resources: Resources | None = None
     origin: Origin | None = None
     """None in a search that no fleet has worked on."""
+    inputs: int = 0
+    needs_zeros: tuple[str, ...] = ()
+    """The arguments' names."""
+    rounds_ms: tuple[float, ...] = ()
+    """Of a finalist: its median in each round. `timing` has the samples of all."""
 
     @property
     def group(self) -> str:
@@ -80,11 +89,15 @@ class Run:
     trials: tuple[Trial, ...] = field(repr=False)
     """One for each configuration that was tried, in the order of their results."""
     confirmations: tuple[Trial, ...] = field(default=(), repr=False)
-    """The fastest configurations' second, thorough trials, those that failed included."""
+    """The fastest configurations' second trials, those that failed included."""
     winner: Trial | None = None
     """The fastest of the confirmations. None if nothing worked, or if the run was stopped before its end."""
     stopped: str = ""
     """Why the run ended early, such as "interrupted". Empty if it reached its end."""
+    ties: tuple[Trial, ...] = field(default=(), repr=False)
+    """The confirmations whose times cannot be told from the winner's."""
+    basis: str = ""
+    """What answers were compared with, if the problem has no reference."""
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,8 @@ from arenad.tuning.records import Configuration, Trial
 from arenad.tuning.search import key
 
 MOST_FINALISTS = 5
+# A lead this large in all rounds but one is no chance, whatever disturbed that one.
+_CLEAR_LEAD = 1.1
 
 
 def worked(trial: Trial) -> bool:
@@ -24,6 +26,20 @@ def rankings(trials: Iterable[Trial]) -> dict[str, list[Trial]]:
     for trial in filter(worked, trials):
         groups[trial.group].append(trial)
     return {group: sorted(members, key=time_of) for group, members in groups.items()}
+
+
+def find_ties(winner: Trial, confirmations: Iterable[Trial]) -> tuple[Trial, ...]:
+    others = (trial for trial in confirmations if worked(trial) and trial is not winner)
+    return tuple(sorted((trial for trial in others if not _is_ahead(winner, trial)), key=time_of))
+
+
+def _is_ahead(winner: Trial, other: Trial) -> bool:
+    """Samples of one round share its disturbances, so intervals that are apart are not enough."""
+    assert winner.timing and other.timing
+    rounds = list(zip(winner.rounds_ms, other.rounds_ms, strict=False))
+    always = all(own < others for own, others in rounds)
+    clearly = sum(own * _CLEAR_LEAD >= others for own, others in rounds) <= 1
+    return winner.timing.interval_ms[1] < other.timing.interval_ms[0] and (always or clearly)
 
 
 def finalists(ranked: Iterable[list[Trial]], confirmations: Mapping[object, Trial]) -> Iterator[Configuration]:

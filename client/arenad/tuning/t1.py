@@ -1,5 +1,6 @@
 """Reads the autotuning community's T1 format, with the keys that Kernel Tuner adds to it. Other keys are ignored."""
 
+import dataclasses
 import math
 import os
 import re
@@ -10,11 +11,12 @@ import numpy as np
 
 from arenad.tuning.arguments import Argument, Data, Dtype, Local, Scalar, compute, load, randomize
 from arenad.tuning.arrays import DTYPES, ArrayExpression
+from arenad.tuning.errors import ProblemError
 from arenad.tuning.expressions import Expression, read_number, read_whole
 from arenad.tuning.fields import Field
 from arenad.tuning.macros import list_macros, list_values
-from arenad.tuning.problem import Launch, Problem, Search, check_answers, check_name, check_parameters
-from arenad.tuning.records import Value
+from arenad.tuning.problem import Launch, Problem, Search, check_answers, check_name, check_parameters, opts_out
+from arenad.tuning.records import Configuration, Value
 from arenad.tuning.sources import read_code, read_options
 from arenad.tuning.space import Space
 
@@ -34,6 +36,11 @@ def is_t1(top: Field) -> bool:
 
 def read_t1(top: Field) -> Problem:
     return _Reader(top).problem()
+
+
+def _is_written(argument: Field) -> bool:
+    access, output = argument["AccessType"], argument["Output"]
+    return (access.is_plain and "Write" in access.text()) or (output.is_plain and output.text() in ("1", "true"))
 
 
 class _Reader:
@@ -58,10 +65,14 @@ class _Reader:
         conditions = self._top["ConfigurationSpace"]["Conditions"].items()
         restrictions = [self._expression(item["Expression"]) for item in conditions]
         arguments: list[Argument] = []
-        variables, indices = {}, {}
+        variables, indices, written = {}, {}, set[int]()
         for seed, item in enumerate(self._kernel["Arguments"].items()):
             kind = item["MemoryType"].choice(("Scalar", "Vector", "Local", "Symbol"))
             argument = self._argument(item, kind, seed)
+            if isinstance(argument, Data):
+                argument = dataclasses.replace(argument, name=item["Name"].text() if item["Name"] else "")
+            if _is_written(item) and kind != "Symbol":
+                written.add(len(arguments))
             constant = item["MemType"] and item["MemType"].text() == "Constant" and self._language == "cuda"
             if isinstance(argument, Data) and (kind == "Symbol" or constant):
                 variables[item["Name"].text()] = argument
@@ -77,6 +88,9 @@ class _Reader:
                 method = item["ValidationMethod"]
                 key = "rtol" if method and "Relative" in method.text() else "atol"
                 tolerances[key] = min(read_number(threshold, {}), tolerances.get(key, math.inf))
+        for index in written - answers.keys() if answers else ():
+            if isinstance(given := arguments[index], Data):
+                arguments[index] = dataclasses.replace(given, scratch=True)
         name = self._top["General"]["BenchmarkName"]
         return Problem(
             name=name.text() if name else launch.kernel,
@@ -87,10 +101,28 @@ class _Reader:
             arguments=arguments,
             variables=variables,
             answers=check_answers(self._kernel["ReferenceArguments"], arguments, answers),
+            unchecked=opts_out(self._top["reference"]),
+            default=self._default(),
             settings={"rtol": 0.0, "atol": 0.0} | tolerances if tolerances else {},
             search=self._search(restrictions),
             notes=self._notes,
         )
+
+    def _default(self) -> Configuration | None:
+        """None unless each parameter has one, or has only one value."""
+        default = {}
+        for item in self._top["ConfigurationSpace"]["TuningParameters"].items():
+            values = self._parameters[name := item["Name"].text()]
+            if given := item["Default"]:
+                text = given.items()[0].text().lower() if given.items() and given.items()[0].is_plain else ""
+                try:
+                    values = tuple(v for v in values if str(v).lower() == text) or list_values(given, self._constants)
+                except ProblemError:
+                    return None
+            if len(values) != 1:
+                return None
+            default[name] = values[0]
+        return default
 
     def _expression(self, field: Field, text: str | None = None) -> Expression:
         return Expression(field, self._constants, self._parameters, text)

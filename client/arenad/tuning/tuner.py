@@ -13,22 +13,28 @@ from pathlib import Path
 from typing import Self
 
 from arenad.client import Client, Device
-from arenad.tuning.bench import Bench, DeviceBench, choose_device, explain
+from arenad.tuning.bench import Bench, DeviceBench, choose_device
+from arenad.tuning.consensus import with_reference
 from arenad.tuning.errors import ProblemError, TuningFailed
 from arenad.tuning.fields import suggest
 from arenad.tuning.finals import confirm
 from arenad.tuning.fleet.roster import Roster
 from arenad.tuning.fleet.setup import Fleet
 from arenad.tuning.journal import Journal
+from arenad.tuning.problem import Problem
 from arenad.tuning.problemfile import load_problem
-from arenad.tuning.records import Configuration, Origin, Progress, Run, Trial
+from arenad.tuning.records import Configuration, Origin, Progress, Run, Trial, describe
+from arenad.tuning.remarks import zeros_remedy
 from arenad.tuning.results import write_results
 from arenad.tuning.search import MOST_SEED, STRATEGIES, default_strategy, key, make_strategy
 from arenad.tuning.space import TooSparse
-from arenad.tuning.standings import rankings, time_of, worked
+from arenad.tuning.standings import find_ties, rankings, time_of, worked
+from arenad.tuning.sweeping import explain
 
 # The most that a device of a fleet holds, by whether the strategy learns: one that does must not be read far ahead.
 _AHEAD = {False: 128, True: 12}
+# With none right, so many configurations that are right only from zeros show that the problem lacks a `fill: 0`.
+_ENOUGH_FROM_ZEROS = 8
 
 
 class Tuner:
@@ -64,6 +70,7 @@ class Tuner:
     def run(self, client: Client, wanted: str | None, progress: Callable[[Progress], object] | None) -> Run:
         device = choose_device(client, self.problem.language, wanted)
         self._journal.begin(device)
+        self.problem = with_reference(client, device, self.problem, self.space)
         origin = Origin.of(client.address, device) if self._journal.of_fleet else None
 
         def work() -> Generator[Progress, None, None]:
@@ -79,6 +86,9 @@ class Tuner:
             with first.member.connect() as client:
                 return self.run(client, first.device.id, progress)
         self._journal.begin(first.device, fleet=True)
+        if self.problem.lacks_reference:
+            with first.member.connect() as client:
+                self.problem = with_reference(client, first.device, self.problem, self.space)
         origins = tuple(seat.origin for seat in roster.seats)
         start = dataclasses.replace(self._start(first.device), fleet=origins)
 
@@ -104,17 +114,28 @@ class Tuner:
                 for state in work:
                     if progress:
                         progress(state)
+                    if state.latest and state.latest.needs_zeros:
+                        self._stop_if_zeros_are_missing()
         except BaseException as error:
             self._stopped = str(error) if isinstance(error, Exception) else "interrupted"
             if self._journal.trials:
                 with contextlib.suppress(TuningFailed):
-                    self._write(device_of(None), None)
+                    run = self._write(device_of(None), None)
+                    if isinstance(error, TuningFailed):
+                        error.run = error.run or run
             raise
         winner = min(filter(worked, self._journal.confirmations.values()), key=time_of, default=None)
         run = self._write(device_of(winner), winner)
         if not run.winner:
-            raise TuningFailed(_why_none(run), run)
+            raise TuningFailed(_why_none(run, self.problem), run)
         return run
+
+    def _stop_if_zeros_are_missing(self) -> None:
+        trials = [*self._journal.trials.values(), *self._journal.confirmations.values()]
+        from_zeros = [trial for trial in trials if trial.needs_zeros]
+        # Each eighth time, so that whoever runs the same command again gets further.
+        if len(from_zeros) % _ENOUGH_FROM_ZEROS == 0 and not any(worked(trial) and trial.inputs for trial in trials):
+            raise TuningFailed(zeros_remedy(from_zeros))
 
     def _start(self, device: Device) -> Progress:
         done = sum(trial.status != "error" for trial in self._journal.trials.values())
@@ -134,17 +155,27 @@ class Tuner:
             teach(trial)
         best = {group: ranking[0] for group, ranking in rankings(journal.trials.values()).items()}
         yield (state := dataclasses.replace(state, best=best.get(leading)))
-        for trial in bench.run(itertools.islice(self._untried(), self.budget and max(0, self.budget - state.done))):
+        for trial, done in self._search_results(bench, state.done):
             journal.record(trial)
             teach(trial)
             if time_of(trial) < time_of(best.get(trial.group)):
                 best[trial.group] = trial
             shown = best.get(trial.group, state.best)
-            yield (state := dataclasses.replace(state, stage="search", done=state.done + 1, best=shown, latest=trial))
+            yield (state := dataclasses.replace(state, stage="search", done=done, best=shown, latest=trial))
         if favour:
             favour(best.keys())
         for trial in confirm(journal, bench):
             yield dataclasses.replace(state, stage="confirm", latest=trial)
+
+    def _search_results(self, bench: Bench, done: int) -> Iterator[tuple[Trial, int]]:
+        """Each with the count of configurations so far. What the machine failed at gets a second try at the end."""
+        errors = []
+        for trial in bench.run(itertools.islice(self._untried(), self.budget and max(0, self.budget - done))):
+            if trial.status == "error":
+                errors.append(trial.configuration)
+            yield trial, (done := done + 1)
+        if errors:
+            yield from ((trial, done) for trial in bench.run(errors))
 
     def _untried(self) -> Iterator[Configuration]:
         earlier = dict(self._journal.trials)
@@ -172,6 +203,8 @@ class Tuner:
             confirmations=tuple(self._journal.confirmations.values()),
             winner=winner,
             stopped=self._stopped,
+            ties=find_ties(winner, self._journal.confirmations.values()) if winner else (),
+            basis=self.problem.basis,
         )
         try:
             self.written = write_results(run, self.folder)
@@ -179,10 +212,6 @@ class Tuner:
             what = error.filename2 or error.filename or self.folder
             raise TuningFailed(f"cannot write {what}: {error.strerror}. Mend that, and run again.", run) from None
         return run
-
-
-def describe(configuration: Configuration) -> str:
-    return " ".join(f"{name}={value}" for name, value in configuration.items())
 
 
 def _check_options(budget: int | None, strategy: str | None, seed: int | None) -> None:
@@ -194,10 +223,17 @@ def _check_options(budget: int | None, strategy: str | None, seed: int | None) -
         raise ProblemError(f"there is no strategy {strategy!r}. {suggest(str(strategy), STRATEGIES)}")
 
 
-def _why_none(run: Run) -> str:
+def _why_none(run: Run, problem: Problem) -> str:
     final = {key(trial.configuration): trial for trial in (*run.trials, *run.confirmations)}.values()
     lines = [f"none of the {len(final)} configurations that were tried works."]
     for status, count in Counter(trial.status for trial in final).most_common():
         example = next(trial for trial in final if trial.status == status)
         lines.append(f"  {count} like {describe(example.configuration)}, with {explain(example)}")
+    poisoned = [data.name for data in problem.arrays.values() if data.undefined]
+    if from_zeros := [trial for trial in final if trial.needs_zeros]:
+        lines.append(zeros_remedy(from_zeros))
+    elif poisoned and all(trial.status in ("crash", "timeout") for trial in final):
+        lines.append(
+            f"`{poisoned[0]}` has no `fill`, so it starts as poison. If kernels count on zeros, add `fill: 0`."
+        )
     return "\n".join(lines)

@@ -24,7 +24,7 @@ _DEATHS_IN_A_ROW = 3
 @dataclass(frozen=True)
 class Order:
     configuration: Configuration
-    thorough: bool = False
+    final: bool = False
     suspected_by: str = ""
     """The daemon that went away while it was under way. It then runs alone, so that blame is certain."""
     erred_on: str = ""
@@ -123,7 +123,7 @@ class DeviceActor:
                 if first.suspected_by:  # It is not to be blamed for a daemon that had gone already.
                     client.status()
                 since, resumes = time.monotonic(), bench.resumes
-                for trial in bench.run(self._stretch(first), first.thorough):
+                for trial in bench.run(self._stretch(first), first.final):
                     if trial.status == "error" and bench.resumes - resumes >= _DEATHS_IN_A_ROW:
                         before, boot_id = boot_id, client.status().boot_id
                         if before != boot_id:  # It was the daemon that kept dying, not the link.
@@ -146,6 +146,6 @@ class DeviceActor:
             self._under_way[key(order.configuration)] = order.configuration
             yield order.configuration
             with self._changed:
-                if not self._orders or any(each.suspected_by or each.thorough for each in (first, self._orders[0])):
+                if not self._orders or any(each.suspected_by or each.final for each in (first, self._orders[0])):
                     return
                 order = self._orders.popleft()

@@ -13,8 +13,8 @@ from arenad.tuning.records import Configuration, Origin, Trial
 class Backlog:
     """Each configuration is here, or with one device, or has its one result."""
 
-    def __init__(self, configurations: Iterable[Configuration], thorough: bool) -> None:
-        self._fresh = (Order(configuration, thorough) for configuration in configurations)
+    def __init__(self, configurations: Iterable[Configuration], final: bool) -> None:
+        self._fresh = (Order(configuration, final) for configuration in configurations)
         self._returned: deque[Order] = deque()
         self._unsettled = 0
         self.settled = 0

@@ -46,16 +46,16 @@ class FleetBench:
         self._expected = count
 
     def favour(self, groups: Collection[str]) -> None:
-        """The device for thorough trials is to be of one of these, if any is there."""
+        """The device for the finals is to be of one of these, if any is there."""
         self._favoured = groups
 
-    def run(self, configurations: Iterable[Configuration], thorough: bool = False) -> Iterator[Trial]:
-        """Thorough trials all go to one device, for as long as that lasts."""
-        backlog = Backlog(configurations, thorough)
+    def run(self, configurations: Iterable[Configuration], final: bool = False) -> Iterator[Trial]:
+        """The finals all go to one device, for as long as that lasts."""
+        backlog = Backlog(configurations, final)
         while not backlog.finished:
             self._posts += map(self._post, self._roster.latecomers())
             self._check_anybody_left()
-            self._feed(backlog, self._judges() if thorough else self._ready())
+            self._feed(backlog, self._judges() if final else self._ready())
             for post in self._answering():
                 yield from self._hear(post, backlog)
 

@@ -14,6 +14,7 @@ class Measured:
     samples_ms: tuple[float, ...]
     median_ms: float
     noise: float
+    interval_ms: tuple[float, float]
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,4 +77,6 @@ def _measured(trial: Trial | None) -> Measured | None:
     if not trial or trial.status != "ok" or not trial.timing:
         return None
     timing = Timing(tuple(filter(math.isfinite, trial.timing.samples_ms)))
-    return Measured(timing.samples_ms, timing.median_ms, timing.noise) if timing.samples_ms else None
+    return (
+        Measured(timing.samples_ms, timing.median_ms, timing.noise, timing.interval_ms) if timing.samples_ms else None
+    )

@@ -8,7 +8,8 @@ from importlib.resources import files
 from typing import TextIO
 from xml.etree.ElementTree import Element, tostring
 
-from arenad.tuning.records import Configuration, Run
+from arenad.tuning.records import Configuration, Run, describe
+from arenad.tuning.remarks import cautions, check_of
 from arenad.tuning.results.effects import find_effects
 from arenad.tuning.results.entries import Entry, Measured, by_group, rank
 from arenad.tuning.results.markup import Child, tag
@@ -110,9 +111,9 @@ def _winner(run: Run, entries: Sequence[Entry], ranking: Ranking, group: str) ->
     typical = statistics.median(other.median_ms for _, other in ranking)
     failed = sum(entry.trial.status != "ok" for entry in entries)
     remarks = [
-        f"Median of {len(measured.samples_ms):,}, with {measured.noise:.1%} noise.",
+        f"Median of {len(measured.samples_ms):,}, with a 95% interval of {_interval(measured)}.",
         "Timed again after the search." if leader.confirmed else "Not timed a second time.",
-        "Its answer is right." if leader.trial.checked else "Its answer was not checked.",
+        f"Its answer was {check_of(run, leader.second if leader.confirmed and leader.second else leader.trial)}.",
     ]
     if leader.won and leader.second and (origin := leader.second.origin):
         remarks.append(f"The finalists were timed on {_name(origin)}, {_name(origin.group)}.")
@@ -137,6 +138,7 @@ def _winner(run: Run, entries: Sequence[Entry], ranking: Ranking, group: str) ->
             tag("p.time", format_time(measured.median_ms)),
             tag("ul.settings", *settings),
             tag("p.note", " ".join(remarks)),
+            *(tag("p.warning", shorten(caution, _LONGEST_MESSAGE)) for caution in cautions(run)),
         ),
         tag("ul.figures", *(tag("li", tag("b", figure), " ", what) for what, figure in figures.items() if figure)),
         id="winner",
@@ -165,14 +167,14 @@ def _effects(run: Run, entries: Sequence[Entry], leader: Entry) -> Element | Non
 
 def _ranking(run: Run, ranking: Ranking) -> Element:
     best, shown = ranking[0][1].median_ms, ranking[:_MOST_RANKED]
-    titles = ("#", "time", "over first", "noise", "samples", *map(_name, run.parameters), "")
+    titles = ("#", "time", "over first", "95% interval", "samples", *map(_name, run.parameters), "")
     rows = []
     for place, (entry, measured) in enumerate(shown, 1):
         cells = (
             str(place),
             format_time(measured.median_ms),
             format_factor(measured.median_ms, best),
-            f"{measured.noise:.1%}",
+            _interval(measured),
             f"{len(measured.samples_ms):,}",
             *(_name(entry.trial.configuration[name]) for name in run.parameters),
             "timed again" if entry.comparable else "cut short" if entry.trial.cut_short else "",
@@ -252,12 +254,16 @@ def _section(anchor: str, title: str, note: str, *content: Child) -> Element:
     return tag("section", tag("h2", title), tag("p.note", note), *content, id=anchor)
 
 
+def _interval(measured: Measured) -> str:
+    return " to ".join(map(format_time, measured.interval_ms))
+
+
 def _part(most: int, count: int, what: str) -> str:
     return f"These are the {most} {what} of {count:,}." if count > most else ""
 
 
 def _describe(configuration: Configuration) -> str:
-    return shorten(" ".join(f"{name}={value}" for name, value in configuration.items()), _LONGEST_MESSAGE)
+    return shorten(describe(configuration), _LONGEST_MESSAGE)
 
 
 def _name(value: object) -> str:

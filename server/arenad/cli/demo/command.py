@@ -8,7 +8,7 @@ from arenad.cli.demo.victim import kill_a_client
 from arenad.cli.exits import fail
 from arenad.cli.private import PrivateDaemon, private_daemon
 from arenad.cli.tables import make_table
-from arenad.client import Device, SweepResult, Totals
+from arenad.client import Device, SweepResult, Timing, Totals
 from arenad.server.core.units import format_bytes
 
 _TIMEOUT = 1.5
@@ -51,7 +51,7 @@ def _tune(daemon: PrivateDaemon, problem: Problem, console: Console) -> list[Swe
     space, results = list(map(problem.candidate, variants())), list[SweepResult]()
     columns = (TextColumn("{task.description:<28}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
     sweeper = daemon.client.sweeper(
-        problem.device, SOURCE, "matmul", problem.args, expect={0: problem.answer}, timeout=_TIMEOUT
+        problem.device, SOURCE, "matmul", problem.args, **problem.checks | {"timeout": _TIMEOUT}
     )
     with sweeper, Progress(*columns, console=console) as progress:
         task = progress.add_task("compiling", total=len(space))
@@ -71,9 +71,13 @@ def _tune(daemon: PrivateDaemon, problem: Problem, console: Console) -> list[Swe
 def _rank(results: list[SweepResult], problem: Problem, console: Console) -> None:
     timed = sorted(((r.timing, r.candidate.tag) for r in results if r.timing), key=lambda pair: pair[0].median_ms)
     rows: list[list[object]] = [
-        [rank, candidate, "ok", f"{t.median_ms:.3f}", f"{problem.flops / t.median_ms / 1e6:.1f}", f"{t.noise:.1%}"]
+        [rank, candidate, "ok", f"{t.median_ms:.3f}", f"{problem.flops / t.median_ms / 1e6:.1f}", _interval(t)]
         for rank, (t, candidate) in enumerate(timed, 1)
     ]
     rows += [["-", result.candidate.tag, result.status] for result in results if not result.timing]
     console.print("\nRanking")
-    console.print(make_table(["", "candidate", "status", "median ms", "GFLOP/s", "noise"], rows))
+    console.print(make_table(["", "candidate", "status", "median ms", "GFLOP/s", "95% interval"], rows))
+
+
+def _interval(timing: Timing) -> str:
+    return " to ".join(f"{end:.3f}" for end in timing.interval_ms)

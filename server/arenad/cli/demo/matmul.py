@@ -5,7 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from arenad.client import Candidate, Device
+from arenad.client import Candidate, Case, Device, Output
+from arenad.client._candidates import SweepArgument
+from arenad.client._problem import SweepOptions
 
 # Each work-item, or each pass of the loops on cpu, computes a tile of ROWS x COLS.
 SOURCE = """
@@ -18,6 +20,7 @@ kernel void matmul(global float *c, global const float *a, global const float *b
 void matmul(float *c, const float *a, const float *b) {
     for (int top = 0; top < N; top += ROWS) for (int left = 0; left < N; left += COLS)
 #endif
+    BEFORE
     {
         float sum[ROWS][COLS] = {{0}};
         for (int k = FIRST; k < N; k++)
@@ -35,6 +38,8 @@ _BUGS: dict[str, tuple[str, dict[str, object]]] = {
     "never ends": ("timeout", {"AFTERWARDS": "for (volatile GLOBAL float *p = c;;) *p += 1;"}),
     "crashes": ("crash", {"AFTERWARDS": "c[100 * N * N] = 0;"}),
     "is wrong": ("wrong_answer", {"FIRST": 1}),
+    # It skips each tile that looks done, so it is right on its first run and then very fast.
+    "cheats": ("wrong_answer", {"BEFORE": "if (c[top * N + left] != c[top * N + left])"}),
     "does not compile": ("compile_error", {"AFTERWARDS": "c[0] = undeclared;"}),
 }
 
@@ -55,7 +60,7 @@ class Variant:
 
 def variants() -> list[Variant]:
     space = [Variant(rows, columns) for rows, columns in itertools.product((1, 2, 4), (1, 4, 16, 32))]
-    for place, bug in zip((2, 5, 10, 13), _BUGS, strict=True):
+    for place, bug in zip((2, 5, 10, 12, 15), _BUGS, strict=True):
         space.insert(place, Variant(2, 8, bug))
     return space
 
@@ -66,13 +71,19 @@ class Problem:
 
     def __init__(self, device: Device) -> None:
         self.device = device
-        a, b = np.random.default_rng(0).standard_normal((2, self.size, self.size), np.float32)
-        self.args = [np.zeros_like(a), a, b]
-        self.answer = a @ b
+        a, b, other = np.random.default_rng(0).standard_normal((3, self.size, self.size), np.float32)
+        self.inputs = a, b
+        self.args: list[SweepArgument] = [Output(a.shape, a.dtype), a, b]
+        self.checks: SweepOptions = {
+            "expect": {0: a @ b},
+            "cases": [Case(args={1: other}, expect={0: other @ b})],
+            "names": ["c", "a", "b"],
+        }
 
     def candidate(self, variant: Variant) -> Candidate:
         n, rows, columns = self.size, variant.rows, variant.columns
-        defines: dict[str, object] = {"N": n, "ROWS": rows, "COLS": columns, "FIRST": 0, "AFTERWARDS": ""}
+        defines: dict[str, object] = {"N": n, "ROWS": rows, "COLS": columns, "FIRST": 0}
+        defines |= {"BEFORE": "", "AFTERWARDS": ""}
         if variant.bug:
             defines.update(_BUGS[variant.bug][1])
         if not self.device.max_threads_per_block:

@@ -44,7 +44,8 @@ def _be_killed(address: str, device_id: str) -> None:
         problem = Problem(next(device for device in client.devices() if device.id == device_id))
         endless = problem.candidate(Variant(2, 8, "never ends"))
         kernel = session.compile(SOURCE, defines=endless.defines).kernel("matmul")
-        kernel.launch(list(map(session.upload, problem.args)), grid=endless.grid, block=endless.block, timeout=60)
+        arrays = [session.alloc(problem.size**2, "float32"), *map(session.upload, problem.inputs)]
+        kernel.launch(arrays, grid=endless.grid, block=endless.block, timeout=60)
 
 
 if __name__ == "__main__":

@@ -9,8 +9,11 @@ from rich.console import Console
 from rich.table import Column
 
 from arenad.tuning import Progress, Run, Trial
+from arenad.tuning.records import describe
+from arenad.tuning.remarks import cautions, check_of
+from arenad.tuning.results.entries import list_entries
 from arenad.tuning.standings import rankings
-from arenad.tuning.tuner import Tuner, describe
+from arenad.tuning.tuner import Tuner
 
 _QUIET_SECONDS = 10
 
@@ -35,6 +38,8 @@ class Display:
         self._said_at = time.monotonic()
 
     def __enter__(self) -> Self:
+        if self._tuner.problem.lacks_reference:
+            self._say("The problem has no reference, so configurations are compared with each other first.")
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
@@ -69,18 +74,20 @@ class Display:
         self._bar.live.stop()
         if run.stopped:
             self._say(f"The search ended early: {run.stopped}")
-        counts = Counter(trial.status for trial in run.trials).most_common()
+        counts = Counter(entry.trial.status for entry in list_entries(run)).most_common()
         self._say(f"\nTried {len(run.trials)}: {', '.join(f'{count} {status}' for status, count in counts)}.")
         if run.winner.origin:
             self._sum_up_fleet(run)
-        timing = run.winner.timing
+        timing, (low, high) = run.winner.timing, run.winner.timing.interval_ms
         self._say(f"Best: {describe(run.winner.configuration)}")
         self._say(
-            f"      {timing.median_ms:.4g} ms, noise {timing.noise:.1%}, {len(timing.samples_ms)} samples, "
-            f"answer {'checked' if run.winner.checked else 'NOT checked'}."
+            f"      {timing.median_ms:.4g} ms (95% interval {low:.4g} to {high:.4g}), "
+            f"{len(timing.samples_ms)} samples, answer {check_of(run, run.winner)}."
         )
         if origin := run.winner.origin:
             self._say(f"      On {origin}, {origin.group}.")
+        for caution in cautions(run):
+            self._say(f"      {caution}")
 
     def _sum_up_fleet(self, run: Run) -> None:
         for origin, count in Counter(trial.origin for trial in run.trials).most_common():
@@ -102,7 +109,11 @@ class Display:
         self._say(f"{space.size:,} configurations{valid}; {tuner.strategy} search, budget {tuner.budget or 'none'}.")
         for note in problem.notes:
             self._say(note)
-        if not (problem.answers or problem.reference):
+        if problem.basis:
+            self._say(f"Answers are checked against {problem.basis}.")
+        elif problem.lacks_reference:
+            self._say("None of those that were compared runs and writes to an array, so no answer is checked.")
+        elif not (problem.answers or problem.reference):
             self._say("The problem has no reference, so no answer is checked.")
         if state.done:
             self._say(f"Going on from {state.done} results in {tuner.folder}.")
