@@ -29,6 +29,7 @@ BENCHMARKS = (
     "tvm_client",
     "fleet",
     "beside_kernel_tuner",
+    "check_cost",
     "cuda_sweep",
     "imports",
     "sweep_growth",

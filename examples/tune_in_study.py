@@ -15,7 +15,7 @@ import tempfile
 
 import numpy as np
 
-from arenad.client import Candidate, connect
+from arenad.client import Candidate, Output, connect
 
 SOURCE = """
 void total(float *out, const float *x, int n) {
@@ -31,7 +31,7 @@ X = np.ones(1 << 12, np.float32)
 
 def measure(address: str | None, lanes: int) -> float:
     """The objective: milliseconds, or infinity for a candidate that is wrong, hangs, crashes or does not build."""
-    args = [np.zeros(1, np.float32), X, np.int32(X.size)]
+    args = [Output(1, np.float32), X, np.int32(X.size)]
     candidate = Candidate(defines={"LANES": lanes})
     with connect(address) as client:  # With large arrays, keep a `client.sweeper`, which uploads them once.
         (result,) = client.sweep("cpu:0", SOURCE, "total", args, [candidate], expect={0: X.sum()}, timeout=2)

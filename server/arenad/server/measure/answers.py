@@ -105,12 +105,18 @@ def _differs(got: NDArray[Any], right: NDArray[Any], field: Field) -> NDArray[np
         return np.asarray(got.view(np.uint8) != right)
     if field.dtype in _INTEGERS:
         return np.asarray(got != right)
+    differs, step = np.zeros(got.shape, bool), max(1, _AT_ONCE // field.count)
     wide = np.complex128 if field.dtype.startswith("complex") else np.float64
-    close, step = np.empty(got.shape, bool), max(1, _AT_ONCE // field.count)
     with np.errstate(all="ignore"):  # A NaN or an infinity is right just where the answer has the same.
-        for start in range(0, len(got), step):
-            rows = slice(start, start + step)
-            close[rows] = np.isclose(
-                got[rows].astype(wide), right[rows].astype(wide), field.rtol, field.atol, equal_nan=True
-            )
-    return ~close
+        for rows in (slice(start, start + step) for start in range(0, len(got), step)):
+            if not _are_well_within(got[rows], right[rows], field):
+                found, wanted = got[rows].astype(wide), right[rows].astype(wide)
+                differs[rows] = ~np.isclose(found, wanted, field.rtol, field.atol, equal_nan=True)
+    return differs
+
+
+def _are_well_within(got: NDArray[Any], right: NDArray[Any], field: Field) -> bool:
+    """Several times quicker than `isclose` in double precision. The margin covers its own rounding."""
+    if field.dtype not in ("float32", "float64"):
+        return False
+    return bool((abs(got - right) < 0.99 * field.atol + 0.99 * field.rtol * abs(right)).all())
