@@ -22,6 +22,7 @@ void total(float *out, const float *x, int n) {
     float sums[LANES] = {0};
     for (int i = 0; i + LANES <= n; i += LANES)  // wrong unless LANES divides n
         for (int lane = 0; lane < LANES; lane++) sums[lane] += x[i + lane];
+    *out = 0;
     for (int lane = 0; lane < LANES; lane++) *out += sums[lane];
 }
 """
