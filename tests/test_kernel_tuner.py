@@ -6,6 +6,7 @@ import json
 import subprocess
 import sys
 import textwrap
+import warnings
 
 import numpy as np
 import pytest
@@ -365,3 +366,20 @@ def test_mistake_gets_a_message_and_no_traceback(everything, tmp_path, words, st
     script = "import kernel_tuner; kernel_tuner.run_kernel('k', 'void k() {}', 1, [], {}, lang='HIP')"
     done = arenad_run(tmp_path, script, *words, ARENAD_ADDRESS=everything.address)
     assert done.returncode == status and said in done.stderr and "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize("lang", SOURCES)
+def test_headers_that_options_name_travel_too(remote, lang, tmp_path):
+    (tmp_path / "my lib").mkdir()
+    (tmp_path / "my lib/two.h").write_text("#define TWO 2")
+    (tmp_path / "one.h").write_text("#define ONE 1")
+    source = "#if __has_include(<two.h>)\n#include <two.h>\n#endif\n" + SOURCES[lang] % "out[i] = ONE * TWO * in[i];"
+    assert errors(tune(lang, [0], source, compiler_options=['-isystem "my lib"', "-include", "one.h"])) == [""]
+
+
+@pytest.mark.parametrize("lang", SOURCES)
+def test_integers_pass_for_floats_of_their_width_as_in_kernel_tuner(remote, lang):
+    arguments, space = [np.zeros_like(A), A.view(np.int32)], {"block_size_x": [16], "mode": [0]}
+    with warnings.catch_warnings(action="ignore"):
+        results, _ = tune_kernel("k", SOURCES[lang] % WORK, N, arguments, space, answer=[2 * A, None], lang=lang)
+    assert errors(results) == [""]

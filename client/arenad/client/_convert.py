@@ -4,7 +4,6 @@ import contextlib
 import functools
 import numbers
 import operator
-import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, SupportsIndex
 
@@ -15,6 +14,7 @@ from arenad.client._errors import InvalidArgument
 from arenad.client._values import LocalMemory
 from arenad.v1 import arenad_pb2 as pb
 from arenad.v1.framing import ARGUMENT_SCALAR, LAUNCH_ARGUMENT, field
+from arenad.v1.options import split_options
 
 Extents = SupportsIndex | Sequence[SupportsIndex]
 
@@ -99,7 +99,7 @@ def as_macros(defines: Mapping[str, object] | None) -> dict[str, str]:
 
 
 def as_options(options: Sequence[str]) -> Sequence[str]:
-    return shlex.split(options) if isinstance(options, str) else options
+    return split_options(options) if isinstance(options, str) else options
 
 
 def as_source(

@@ -31,7 +31,8 @@ _STRINGIFIES = re.compile(r"(?<!#)#(?!#)|<[^>]*\w+\.\w+>")
 _ENDINGS = (".h", ".hh", ".hpp", ".hxx", ".cuh", ".clh", ".inc", ".inl", ".def")
 _MOST_FOLDERS = 200
 _MOST_GUESSES = 500
-_BELOW = "_above_" + "/_" * 8  # A folder on the include path, from which a name can climb by `..`.
+_ALIASES = {"-iquote": "_quoted_", "-I": "_angled_", "-idirafter": "_after_"}  # the folders of one-line headers
+_DEEP = "/_" * 8  # for a name that climbs by `..`
 
 
 class Headers:
@@ -121,7 +122,7 @@ class Headers:
                 return f'{head}"{self._take(found)}"'
             if not quoted and (found := _find(written, self._folders["-idirafter"])) and found != file:
                 self.fallbacks[written] = self._take(found)
-                self._forward(written, found)
+                self._offer_as("-idirafter", written, found)
             return f"{head}<{written}>" if match["next"] else match[0]
 
         code = bare(text)
@@ -149,18 +150,23 @@ class Headers:
         beside = {posixpath.dirname(name) for path, name in self.names.items() if path.parent == folder}
         for name in dict.fromkeys(names):
             if found := _find(name, folders):
-                self._forward(name, _find(name, self._quoted(self._root)) or found)
+                self._offer_as("-iquote", name, _find(name, self._quoted(self._root)) or found)
                 for place in sorted(beside):
-                    self._forward(posixpath.join(place, name), found)
+                    self._alias(posixpath.join(place, name), found)
+            if any("<" in body for body in bodies) and (found := _find(name, self._angled())):
+                self._offer_as("-I", name, found)
 
-    def _forward(self, name: str, path: Path) -> None:
-        target = self._take(path)
-        if (name := posixpath.normpath(name.replace("\\", "/"))).startswith("../"):
-            name = posixpath.normpath(f"{_BELOW}/{name}")
-            if f"{_BELOW}/_.h" not in self.texts:
-                self.texts[f"{_BELOW}/_.h"] = ""
-                self.options.append(f"-I{_BELOW}")
-        if not (_is_absolute(name) or name.startswith("../") or name in self.names.values()):
+    def _offer_as(self, flag: str, name: str, path: Path) -> None:
+        """Lets the compiler find the file by that name, as in a folder that was given with `flag`."""
+        folder = _ALIASES[flag] + (_DEEP if ".." in name else "")
+        if f"{folder}/_.h" not in self.texts:
+            self.texts[f"{folder}/_.h"] = ""  # so that the folder is there
+            self.options += [flag, folder]
+        self._alias(posixpath.join(folder, name), path)
+
+    def _alias(self, name: str, path: Path) -> None:
+        target, name = self._take(path), posixpath.normpath(name.replace("\\", "/"))
+        if name.startswith((PREFIX, *_ALIASES.values())) and ":" not in name and name not in self.names.values():
             self.texts.setdefault(name, f'#include "{target}"\n')
 
     def _without_absolute_names(self, text: str) -> str:

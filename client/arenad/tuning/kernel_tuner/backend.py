@@ -3,7 +3,8 @@
 import dataclasses
 import re
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Unpack
 
 import numpy as np
@@ -11,13 +12,16 @@ from numpy.typing import NDArray
 
 from arenad.client import Candidate, Device, Sweeper
 from arenad.client._problem import SweepOptions
+from arenad.tuning.headers import Headers
 from arenad.tuning.kernel_tuner.arguments import array_indices, as_argument, unflatten
 from arenad.tuning.kernel_tuner.errors import Unsupported, as_error
-from arenad.tuning.kernel_tuner.headers import Headers
 from arenad.tuning.kernel_tuner.remote import Remote, backend_of
+from arenad.tuning.sources import read_source
+from arenad.v1.options import ANY_NUMBERS
 
 _HOST_COMPILER = re.compile(r"(^|[/\\])(g\+\+|gcc|clang\+\+|clang|c\+\+|cc)(-[\d.]+)?(\.exe)?$")
 _USES_GPU = re.compile(r"\b__global__\b|#\s*include\s*[<\"](cuda|hip/|CL/)")
+_INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*["<]([^">\n]+)[">]', re.MULTILINE)
 _C_MAX_THREADS = 1024  # Kernel Tuner's own figure, which shapes the search space
 
 
@@ -39,7 +43,9 @@ class Backend:
         if self.on_host and compiler and not _HOST_COMPILER.search(compiler):
             raise Unsupported(f"compiler={compiler!r} cannot be used: the daemon builds C and C++, with its own.")
         # The daemon would optimise by default, and Kernel Tuner does not.
-        self.headers = Headers([*(["-O0"] if self.on_host else []), *(options or ())])
+        self.headers = Headers(
+            [*(["-O0"] if self.on_host else []), *(options or ())], Path.cwd(), Path.cwd(), read_source
+        )
         self._variables: Mapping[str, Any] = {}
         self._shared_bytes = 0
         self.name = device.name
@@ -56,13 +62,14 @@ class Backend:
 
     def open(self, arguments: Sequence[object], **options: Unpack[SweepOptions]) -> Sweeper:
         options.update({"headers": self.headers.texts, "options": self.headers.options, "variables": self._variables})
+        options["defines"] = {ANY_NUMBERS: 1}  # Kernel Tuner only warns of an int32 array for a `float *`.
         if self.on_host:
             options["language"] = "c++"
         return self.remote.open(self._device, [as_argument(argument) for argument in arguments], **options)
 
     def compile(self, instance: Any) -> Candidate:
         """The daemon builds it when it is run."""
-        source = self.headers.gather(instance.kernel_string, instance.temp_files.values())
+        source = self.headers.gather(_with_inlined(instance.kernel_string, instance.temp_files.values()))
         if not self.on_host:
             return Candidate(source=source, kernel=instance.name, grid=instance.grid, block=instance.threads)
         if (instance.kernel_source.get_user_suffix() or "").lower().startswith(".f"):
@@ -113,3 +120,16 @@ class Backend:
     def _require_cuda(self, option: str) -> None:
         if self._kind != "cuda":
             raise Unsupported(f"{option} is for CUDA only, as in Kernel Tuner itself.")
+
+
+def _with_inlined(source: str, files: Collection[str]) -> str:
+    """Kernel Tuner writes these anew for each configuration, so they cannot be among a sweep's headers."""
+
+    def expand(match: re.Match[str]) -> str:
+        if match[1] not in files:
+            return match[0]
+        start = source.rfind("#line 1\n", 0, match.start())  # Kernel Tuner's, after the parameters
+        line = source.count("\n", max(start, 0), match.start()) + (start < 0)
+        return f"{read_source(Path(match[1]))}\n#line {line + 1}"
+
+    return _INCLUDE.sub(expand, source)

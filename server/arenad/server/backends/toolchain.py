@@ -1,18 +1,20 @@
 """Finds and runs the C and C++ compilers."""
 
 import ctypes
+import functools
 import importlib.util
 import os
+import re
 import shutil
 import subprocess
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
-from arenad.server.backends.compiling.job import MAX_LOG_BYTES, shorten_log, temporary_files_in
+from arenad.server.backends.compiling.job import MAX_LOG_BYTES, compile_failed, shorten_log, temporary_files_in
 
 if sys.platform == "win32":
     LIBRARY_SUFFIX = ".dll"
@@ -22,11 +24,13 @@ else:
     LIBRARY_SUFFIX = ".so"
     _NAMES = {"c": ("cc", "gcc", "clang"), "c++": ("c++", "g++", "clang++")}
 
+_INCLUDE_SETTINGS = ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH")
+
 
 @dataclass(frozen=True)
 class Compiler:
     command: tuple[str, ...]
-    stamp: str  # changes when the compiler does
+    stamp: str  # changes when the compiler does, or the settings that tell it where to search
     zig_cache: str = ""  # set only for the compiler of the ziglang package
 
     @property
@@ -37,6 +41,18 @@ class Compiler:
     def runtime_options(self) -> tuple[str, ...]:
         """MinGW's own DLLs are linked in, so that their memory, threads and aborts pass the guard. zig has none."""
         return ("-static",) if sys.platform == "win32" and not self.zig_cache else ()
+
+    def include_folders(self, language: str) -> Iterator[str]:
+        """Those that it searches by itself. In a worker."""
+        listed = _ask(self, "-E", "-v", f"-x{language}", "-").partition("<...> search starts here:")[2]
+        folders = map(str.strip, listed.partition("End of search list")[0].splitlines())
+        yield from (folder for folder in folders if Path(folder).is_absolute())
+
+    def library_folders(self) -> Iterator[str]:
+        """Those that it searches by itself. In a worker."""
+        for listed in re.findall("^libraries: =(.*)", _ask(self, "-print-search-dirs"), re.MULTILINE):
+            yield from dict.fromkeys(map(os.path.realpath, listed.split(os.pathsep)))
+        yield "/usr/local/lib"  # The linker adds it.
 
     def run(self, arguments: Sequence[str], folder: Path) -> tuple[int, str]:
         """Its exit status, which is negative if it crashed or was killed, and the start of what it printed."""
@@ -58,6 +74,20 @@ class Compiler:
         if (status := ctypes.c_int32(process.wait()).value) >= 0:
             reader.join()
         return status, shorten_log(log.decode(errors="replace").replace("\r\n", "\n"))
+
+
+def hand_filled_folders() -> list[str]:
+    """The include folders that a compiler searches by itself, and that no package manager owns."""
+    named = [folder for name in _INCLUDE_SETTINGS for folder in os.environ.get(name, "").split(os.pathsep)]
+    return [*named, "/usr/local/include"]
+
+
+@functools.cache
+def _ask(compiler: Compiler, *arguments: str) -> str:
+    status, answer = compiler.run(arguments, Path.cwd())
+    if status:
+        raise compile_failed(answer)
+    return answer
 
 
 def _read_start(pipe: IO[bytes], log: bytearray) -> None:
@@ -91,4 +121,7 @@ def _find(name: str, path: str | None = None) -> str | None:
 
 def _stamp(path: str) -> str:
     facts = Path(path).stat()
-    return f"{facts.st_size}-{facts.st_mtime_ns}"
+    settings = "".join(
+        f" {name}={os.environ[name]}" for name in (*_INCLUDE_SETTINGS, "LIBRARY_PATH") if name in os.environ
+    )
+    return f"{facts.st_size}-{facts.st_mtime_ns}{settings}"

@@ -2,6 +2,7 @@
 
 import math
 import re
+from dataclasses import replace
 from pathlib import PurePosixPath
 
 from arenad.server.core.device import DeviceInfo
@@ -19,6 +20,7 @@ from arenad.server.core.kernels import (
     Source,
 )
 from arenad.server.core.units import format_bytes, plural, quote
+from arenad.v1.options import ANY_NUMBERS
 
 MAX_ARGUMENTS = 128
 MAX_SCALAR_BYTES = 32 << 10
@@ -30,6 +32,7 @@ _UNSAFE_IN_NAME = re.compile(r'[\x00-\x1f:*?"<>|]')
 _INTEGERS = (NumberKind.SIGNED, NumberKind.UNSIGNED)
 # Every launch compares with these, and a member of an Enum is slow to reach through its class.
 _BUFFER, _SCALAR, _WORD, _LOCAL = Passing.BUFFER, Passing.SCALAR, Passing.WORD, Passing.LOCAL
+_OPAQUE, _FLOAT = NumberKind.OPAQUE, NumberKind.FLOAT
 _SIZES = {NumberKind.SIGNED: (1, 2, 4, 8), NumberKind.UNSIGNED: (1, 2, 4, 8), NumberKind.FLOAT: (2, 4, 8)}
 
 
@@ -115,6 +118,13 @@ def check_launch(launch: Launch, signature: Signature | None) -> None:
         _check_signature(launch, signature)
 
 
+def relax(signature: Signature, source: Source) -> Signature:
+    """A source can ask that its pointers take any numbers of their width."""
+    if ANY_NUMBERS not in source.defines:
+        return signature
+    return replace(signature, parameters=tuple(replace(parameter, any_kind=True) for parameter in signature.parameters))
+
+
 def check_geometry(launch: Launch, api: str) -> None:
     """For back ends whose kernels run in a grid. `api` is such as "a CUDA"."""
     if not (1 <= len(launch.grid) <= 3 and 1 <= len(launch.block) <= 3):
@@ -157,9 +167,8 @@ def _mismatch(argument: Argument, parameter: Parameter) -> str | None:
     wanted, passing = parameter.type, parameter.passing
     if isinstance(argument, BufferArgument):
         if passing is _BUFFER:
-            # Bytes and same-width reinterpretation are everyday idioms; float64 for float is an everyday mistake.
             given = argument.type
-            if wanted and given and wanted.size != given.size and _is_wide_number(wanted) and _is_wide_number(given):
+            if wanted and given and not _holds(given, wanted, parameter.any_kind):
                 return f"but the buffer holds {given}. Convert the array to {wanted}, or pass buffer.view(np.{wanted})."
         if passing is _BUFFER or passing is _WORD:
             return None
@@ -174,8 +183,11 @@ def _mismatch(argument: Argument, parameter: Parameter) -> str | None:
     return f"which takes {passing.value}."
 
 
-def _is_wide_number(number: NumberType) -> bool:
-    return number.kind is not NumberKind.OPAQUE and number.size >= 4
+def _holds(given: NumberType, wanted: NumberType, any_kind: bool) -> bool:
+    """Bytes are raw memory, 16-bit floats travel as integers, and wide loads take either. Signedness is no matter."""
+    if given.size < 4 or wanted.size < 4 or given.kind is _OPAQUE or wanted.kind is _OPAQUE:
+        return True
+    return given.size == wanted.size and (any_kind or (given.kind is _FLOAT) == (wanted.kind is _FLOAT))
 
 
 def _same_type(given: NumberType, wanted: NumberType) -> bool:

@@ -35,6 +35,10 @@ class ServerUnavailable(Refusal):
     pass
 
 
+class MachineFault(OSError):
+    """The daemon's machine failed, as when its disk is full. The session goes on, and a later try may work."""
+
+
 class KernelFault(Exception):
     """A kernel crashed, so its session must end."""
 

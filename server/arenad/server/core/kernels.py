@@ -49,6 +49,7 @@ class Parameter:
     declared: str  # its type, as the source spells it
     passing: Passing
     type: NumberType | None = None  # of the scalar or the buffer's elements, where known
+    any_kind: bool = False  # whether a buffer of integers will do for floats of their width, and the other way round
 
 
 @dataclass(frozen=True)

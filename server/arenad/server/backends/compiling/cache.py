@@ -10,12 +10,15 @@ from collections.abc import Iterator, Mapping
 from dataclasses import fields, is_dataclass
 from pathlib import Path
 
+from arenad.server.backends.compiling.faults import restore
+from arenad.server.backends.compiling.inputs import Stamped, unchanged
+
 _DIGEST_BYTES = hashlib.sha256().digest_size
 _BLOCK = 4096
 
 
 class BuildCache:
-    """Daemons may share the folder. An entry that is damaged, or was made by other code, is simply a miss."""
+    """Daemons may share the folder. An entry that is damaged, stale or made by other code is simply a miss."""
 
     def __init__(self, folder: Path, limit: int | None) -> None:
         folder.mkdir(parents=True, exist_ok=True)
@@ -44,18 +47,28 @@ class BuildCache:
         except OSError:
             return None
         body = stored[_DIGEST_BYTES:]
-        return pickle.loads(body) if hashlib.sha256(body).digest() == stored[:_DIGEST_BYTES] else None
+        if hashlib.sha256(body).digest() != stored[:_DIGEST_BYTES]:
+            return None
+        result, stamps = pickle.loads(body)
+        return result if unchanged(stamps) else None
 
-    def put(self, key: str, result: object) -> None:
-        body = pickle.dumps(result)
+    def put(self, key: str, entry: Stamped[object]) -> None:
+        if entry.stamps is None:
+            return
+        body = pickle.dumps((entry.result, entry.stamps))
         size = _on_disk(_DIGEST_BYTES + len(body))
         if self._limit is not None and size > self._limit:
             return
         with self._lock, contextlib.suppress(OSError):  # A full disk costs the next compile, not this one.
+            restore(self._folder)
             self._make_room(size)
-            with tempfile.NamedTemporaryFile(dir=self._folder, delete=False) as file:
-                file.write(hashlib.sha256(body).digest() + body)
-            Path(file.name).replace(self._folder / key)
+            descriptor, draft = tempfile.mkstemp(dir=self._folder)
+            try:
+                with os.fdopen(descriptor, "wb") as file:
+                    file.write(hashlib.sha256(body).digest() + body)
+                Path(draft).replace(self._folder / key)
+            finally:
+                Path(draft).unlink(missing_ok=True)
 
     def _make_room(self, size: int) -> None:
         if self._limit is None:

@@ -12,7 +12,7 @@ import psutil
 def resident_bytes(worker: int) -> int:
     total = 0
     for pid in _members(worker):
-        with contextlib.suppress(psutil.Error):
+        with contextlib.suppress(psutil.Error, OSError):  # With no descriptor to spare, the next look may do.
             total += psutil.Process(pid).memory_info().rss
     return total
 

@@ -4,14 +4,12 @@ import re
 from pathlib import Path
 from typing import Protocol, TypeVar
 
-from arenad.server.core.checks import header_path
+from arenad.server.backends.compiling.layout import as_sent
 from arenad.server.core.errors import CompileError, InvalidArgument, Refusal
-from arenad.server.core.kernels import Source
 
 T_co = TypeVar("T_co", covariant=True)
 
 MAX_LOG_BYTES = 256 << 10
-INCLUDE_FOLDER = "include"
 
 
 class Lost(Exception):
@@ -22,22 +20,10 @@ class Job(Protocol[T_co]):
     """A frozen dataclass whose fields decide its result, since they are its key in the cache."""
 
     def run(self) -> T_co:
-        """In a worker, with an empty folder as the current one."""
+        """In a worker, with an empty folder as the current one. It is `Stamped` if other files bear on it too."""
 
     def failed(self, how: str) -> Refusal:
         """The error for a worker that `how`, such as "was ended by SIGSEGV"."""
-
-
-def lay_out(source: Source, name: str) -> str:
-    """Writes the headers under INCLUDE_FOLDER, and returns the text to compile as the file `name`."""
-    Path(INCLUDE_FOLDER).mkdir()
-    for header, text in source.headers.items():
-        path = Path(INCLUDE_FOLDER, header_path(header))
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(_cleaned(text).encode())
-    # Drivers disagree on how to quote a -D option, so the macros go into the text.
-    macros = "".join(f"#define {macro} {value}\n" for macro, value in source.defines.items())
-    return f'{macros}#line 1 "{name}"\n{_cleaned(source.text)}\n'
 
 
 def temporary_files_in(folder: Path) -> dict[str, str]:
@@ -46,7 +32,8 @@ def temporary_files_in(folder: Path) -> dict[str, str]:
 
 
 def shorten_log(log: str) -> str:
-    return log.strip() if len(log) <= MAX_LOG_BYTES else f"{log[:MAX_LOG_BYTES]}\n[log cut]"
+    log, whole = as_sent(log), len(log) <= MAX_LOG_BYTES
+    return log.strip() if whole else f"{log[:MAX_LOG_BYTES]}\n[log cut]"
 
 
 def compile_failed(log: str) -> CompileError:
@@ -62,7 +49,3 @@ def compiler_lost(how: str) -> CompileError:
 
 def loader_lost(how: str) -> InvalidArgument:
     return InvalidArgument(f"the binary does not load: a trial outside the daemon {how}. Build it again.")
-
-
-def _cleaned(text: str) -> str:
-    return text.removeprefix("\ufeff").replace("\r\n", "\n")

@@ -7,14 +7,16 @@ import threading
 import time
 from collections import deque
 from pathlib import Path
-from typing import TypeVar, cast
+from typing import TypeVar, overload
 
 from arenad.server.backends.compiling.cache import BuildCache
 from arenad.server.backends.compiling.family import resident_bytes
+from arenad.server.backends.compiling.faults import diagnose, working_in
+from arenad.server.backends.compiling.inputs import Stamped
 from arenad.server.backends.compiling.job import Job, Lost, temporary_files_in
 from arenad.server.backends.compiling.pausing import Pauses
 from arenad.server.core.device import Patience
-from arenad.server.core.errors import Refusal, SessionEnded
+from arenad.server.core.errors import MachineFault, SessionEnded
 from arenad.server.core.units import format_bytes, format_seconds
 from arenad.server.system import Child, describe_exit, is_crash
 
@@ -30,15 +32,15 @@ class _Suspect(Lost):
 class _Worker:
     def __init__(self, parent_folder: Path, pauses: Pauses) -> None:
         self._pauses = pauses
-        self._folder = Path(tempfile.mkdtemp(prefix="worker-", dir=parent_folder))
+        self.folder = Path(tempfile.mkdtemp(prefix="worker-", dir=parent_folder))
         try:
             self._child = Child(
                 "arenad.server.backends.compiling.worker",
-                environment={**temporary_files_in(self._folder), "POCL_CACHE_DIR": str(self._folder / "pocl")},
+                environment={**temporary_files_in(self.folder), "POCL_CACHE_DIR": str(self.folder / "pocl")},
                 output=subprocess.DEVNULL,
             )
         except OSError:
-            self._folder.rmdir()
+            self.folder.rmdir()
             raise
         self.spent = False
         self.last_backend = ""
@@ -49,9 +51,12 @@ class _Worker:
         try:
             with self._pauses.working(self._child.pid):
                 return self._run(job, seconds, memory, called_off)
+        except MachineFault:
+            raise
         except (EOFError, OSError):
             status = self._child.close()
-            raise (_Suspect if was_used and is_crash(status) else Lost)(describe_exit(status)) from None
+            lost = (_Suspect if was_used and is_crash(status) else Lost)(describe_exit(status))
+            raise diagnose(lost, self.folder) or lost from None
 
     def _run(self, job: Job[object], seconds: float | None, memory: int | None, called_off: threading.Event) -> object:
         began = self._pauses.clock()
@@ -66,14 +71,16 @@ class _Worker:
         result, self.spent = self._child.channel.recv()
         if isinstance(result, Lost):
             raise Lost(str(result))
+        if isinstance(result, MachineFault):
+            raise MachineFault(str(result))
         return result
 
-    def is_alive(self) -> bool:
-        return not self._child.has_exited()
+    def is_usable(self) -> bool:
+        return not self._child.has_exited() and self.folder.is_dir()
 
     def close(self) -> None:
         self._child.close()
-        shutil.rmtree(self._folder, ignore_errors=True)
+        shutil.rmtree(self.folder, ignore_errors=True)
 
 
 class CompilePool:
@@ -90,8 +97,13 @@ class CompilePool:
         self._line: deque[object] = deque()
         self._idle: list[_Worker] = []
 
-    def run(self, job: Job[T], patience: Patience, *, fresh: bool = False) -> T:
-        """`fresh` asks for a worker that has done nothing yet."""
+    @overload
+    def run(self, job: Job[Stamped[T]], patience: Patience, *, fresh: bool = False) -> T: ...
+    @overload
+    def run(self, job: Job[T], patience: Patience, *, fresh: bool = False) -> T: ...
+
+    def run(self, job: Job[object], patience: Patience, *, fresh: bool = False) -> object:
+        """`fresh` asks for a worker that has done nothing yet. Raises a `Refusal`, or `MachineFault`."""
         key = self._cache.key((job, fresh))
         result = self._cache.get(key)
         if result is None:
@@ -104,7 +116,7 @@ class CompilePool:
                     with self._changed:
                         self._vacancies += 1
                         self._changed.notify_all()
-        return cast(T, result)
+        return result
 
     def reconfigure(self, size: int, memory: int | None, cache: int | None) -> None:
         """For the compiles that start from now on."""
@@ -142,8 +154,9 @@ class CompilePool:
         try:
             result = worker.run(job, seconds, self._memory, called_off)
         except BaseException as error:
+            deleted = isinstance(error, MachineFault) and not worker.folder.is_dir()
             worker.close()
-            if isinstance(error, _Suspect):
+            if isinstance(error, _Suspect) or (deleted and not fresh):
                 return self._run_and_keep(job, key, True, seconds, called_off)
             if isinstance(error, Lost):
                 raise job.failed(str(error)) from None
@@ -154,13 +167,14 @@ class CompilePool:
             with self._changed:
                 worker.idle_since = time.monotonic()
                 self._idle.append(worker)
-        if isinstance(result, Refusal):
+        if isinstance(result, Exception):
             try:
                 raise result
             finally:
                 del result  # or this frame and the traceback would keep each other alive
+        assert isinstance(result, Stamped)
         self._cache.put(key, result)
-        return result
+        return result.result
 
     def _take_worker(self, backend: str, fresh: bool) -> _Worker:
         """Prefers the one that last did such work, since it has its driver loaded."""
@@ -170,9 +184,10 @@ class CompilePool:
                     break
                 worker = max(self._idle, key=lambda idle: (idle.last_backend == backend, idle.idle_since))
                 self._idle.remove(worker)
-            if worker.is_alive() and not fresh:
+            if worker.is_usable() and not fresh:
                 return worker
             worker.close()
             if fresh:
                 break
-        return _Worker(self._folder, self.pauses)
+        with working_in(self._folder):
+            return _Worker(self._folder, self.pauses)

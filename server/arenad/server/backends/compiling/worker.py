@@ -6,7 +6,9 @@ import os
 import shutil
 from pathlib import Path
 
-from arenad.server.backends.compiling.job import Lost
+from arenad.server.backends.compiling.faults import diagnose, shortage
+from arenad.server.backends.compiling.inputs import Stamped
+from arenad.server.backends.compiling.job import Job, Lost
 from arenad.server.core.errors import Refusal
 from arenad.server.system import adopt_parent, count_mappings
 
@@ -21,18 +23,29 @@ def main() -> None:
     crowded = False
     with contextlib.suppress(EOFError):
         for jobs in itertools.count(1):
-            job = daemon.recv()
-            folder.mkdir()
-            with contextlib.chdir(folder):
-                try:
-                    result = job.run()
-                except (Refusal, Lost) as error:
-                    result = error
-                except Exception as error:
-                    result = job.failed(f"failed with {error!r:.300}")
+            result = _attempt(daemon.recv(), folder)
             shutil.rmtree(folder, ignore_errors=True)  # Windows keeps a file that the loader or a scanner still holds.
             daemon.send((result, folder.exists() or jobs >= _MOST_JOBS or crowded))
             crowded = count_mappings() > _MOST_MAPPINGS  # after the answer, since it takes as long as a small job
+
+
+def _attempt(job: Job[object], folder: Path) -> Stamped[object] | Exception:
+    began = False
+    try:
+        folder.mkdir()
+        os.chdir(folder)
+        began = True
+        result = job.run()
+    except Exception as error:
+        known = isinstance(error, Refusal | Lost)
+        return diagnose(error, folder if began else folder.parent, repr(job)) or (
+            error if known else job.failed(f"failed with {error!r:.300}")
+        )
+    finally:
+        os.chdir(folder.anchor)
+    entry = result if isinstance(result, Stamped) else Stamped(result, {})
+    # A driver may leave out what it could not write, and say nothing.
+    return Stamped(entry.result, None) if shortage(folder) or not folder.is_dir() else entry
 
 
 if __name__ == "__main__":

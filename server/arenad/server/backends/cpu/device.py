@@ -1,6 +1,7 @@
 """The host's processors as a device."""
 
 import itertools
+import os
 import platform
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,6 +9,8 @@ from pathlib import Path
 import psutil
 
 from arenad.server import system
+from arenad.server.backends.compiling.faults import working_in
+from arenad.server.backends.cpu.dependencies import Dependencies
 from arenad.server.backends.cpu.jobs import CompileLibrary, InspectLibrary
 from arenad.server.backends.cpu.library import Library
 from arenad.server.backends.cpu.module import CpuModule
@@ -42,6 +45,7 @@ class CpuDevice(Queue):
                 self._compilers.setdefault("c++", compiler)
         self._features = system.processor_features()
         self._serial = itertools.count(1)
+        self._dependencies = Dependencies()
         self.guard_note = "not enabled"
         memory = system.memory_bytes()
         self.info = DeviceInfo(
@@ -84,11 +88,16 @@ class CpuDevice(Queue):
 
     def load(self, build: Build, arena: Arena) -> Module:
         assert isinstance(build, Library)
-        with arena.reserve(Kind.FILE) as slot:
-            # The loader knows a library by its path, so each load gets a new one.
-            file = slot.fill(_File(self._workshop.scratch / f"module-{next(self._serial)}{LIBRARY_SUFFIX}"))
-            file.path.write_bytes(build.binary)
-        return CpuModule(self._workshop, build, file.path, guarded=not self.guard_note)
+        self._dependencies.check(build.needed)
+        with working_in(self._workshop.scratch):
+            with arena.reserve(Kind.FILE) as slot:
+                # The loader knows a library by its path, so each load gets a new one.
+                file = slot.fill(_File(self._workshop.scratch / f"module-{next(self._serial)}{LIBRARY_SUFFIX}"))
+                file.path.write_bytes(build.binary)
+            module = CpuModule(self._workshop, build, file.path, guarded=not self.guard_note)
+        for name in self._dependencies.note(build.needed):
+            self._guard.functions.arenad_pin(os.fsencode(name))
+        return module
 
     def close(self) -> None:
         """As a queue it has nothing to wait for: every call has returned before the next begins."""

@@ -6,20 +6,15 @@ import sys
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from arenad.server.backends.compiling.job import (
-    INCLUDE_FOLDER,
-    Lost,
-    compile_failed,
-    compiler_lost,
-    lay_out,
-    loader_lost,
-)
+from arenad.server.backends.compiling.inputs import Inputs, Stamped
+from arenad.server.backends.compiling.job import Lost, compile_failed, compiler_lost, loader_lost
+from arenad.server.backends.compiling.layout import SOURCE_FOLDER, hidden_name, lay_out
 from arenad.server.backends.cpu.library import Library
-from arenad.server.backends.toolchain import LIBRARY_SUFFIX, Compiler
-from arenad.server.core.checks import check_size
+from arenad.server.backends.toolchain import LIBRARY_SUFFIX, Compiler, hand_filled_folders
+from arenad.server.core.checks import check_size, relax
 from arenad.server.core.errors import CompileError, InvalidArgument, Refusal
 from arenad.server.core.kernels import Source
 from arenad.server.system import describe_exit
@@ -49,7 +44,7 @@ else:
 
 __all__ = ["CompileLibrary", "InspectLibrary", "loaded_on_trial", "prepare_library"]
 
-_OPTIONS = ("-O2", "-g", "-shared", "-pthread", *_SYSTEM_OPTIONS, f"-I{INCLUDE_FOLDER}")  # -g is for the signatures.
+_OPTIONS = ("-O2", "-g", "-shared", "-pthread", *_SYSTEM_OPTIONS, "-iquote", SOURCE_FOLDER)  # -g is for the signatures.
 _OPENMP = re.compile(r"pragma\W+omp\b|\bomp\.h\b|\b_OPENMP\b", re.IGNORECASE)
 
 
@@ -61,22 +56,29 @@ class CompileLibrary:
     processor_features: str  # part of the key, for -march=native
     size_limit: int | None
 
-    def run(self) -> Library:
-        source, folder = self.source, Path.cwd()
+    def run(self) -> Stamped[Library]:
+        source, folder, compiler = self.source, Path.cwd(), self.compiler
         name = "kernel.cpp" if source.language == "c++" else "kernel.c"
-        Path(name).write_bytes(lay_out(source, name).encode())
+        layout = lay_out(source, name)
+        Path(hidden_name(name)).write_bytes((layout.macros + layout.body).encode())
+        Path(name).write_bytes(source.text.encode())  # gcc quotes from it in its messages.
+        inputs = Inputs(source, layout, hand_filled_folders(), compiler.include_folders(source.language or "c"))
+        inputs.add_linked(layout.words, compiler.library_folders())
         built = Path(f"kernel{LIBRARY_SUFFIX}")
-        options = [*_OPTIONS, *self.compiler.runtime_options, *self._language_options(folder)]
-        status, log = self.compiler.run([*options, name, *source.options, "-o", built.name, "-lm"], folder)
+        options = [*_OPTIONS, *compiler.runtime_options, *self._language_options(folder)]
+        options += [word for pair in layout.folders for word in pair]
+        status, log = compiler.run([*options, hidden_name(name), *layout.words, "-o", built.name, "-lm"], folder)
         if status < 0:
             raise Lost(describe_exit(status))
         if status or not built.is_file():
             raise compile_failed(log)
         check_size("the compiled library", built.stat().st_size, self.size_limit, "limits.binary_size")
         try:
-            return _try_loading(prepare_library(built.read_bytes(), self.machine, log))
+            library = _try_loading(prepare_library(built.read_bytes(), self.machine, log))
         except InvalidArgument as error:
             raise CompileError(f"the source builds, but {error}", log or str(error)) from None
+        kernels = {name: signature and relax(signature, source) for name, signature in library.kernels.items()}
+        return inputs.stamped(replace(library, kernels=kernels))
 
     def failed(self, how: str) -> Refusal:
         return compiler_lost(how)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from arenad.server import system
+from arenad.server.backends.cpu.dependencies import is_watched
 from arenad.server.backends.cpu.library import Library
 from arenad.server.backends.cpu.tvm.packed import Frame, PackedLaunch, PackedRun
 from arenad.server.backends.guard.native import Call, Feature, NativeLibrary
@@ -33,7 +34,8 @@ class CpuModule(Module):
         self._heap_bytes = 0
         self._addresses: dict[str, int] = {}  # of the kernels that have been launched
         features = library.features if guarded else library.features & ~Feature.ARMED
-        self._native = NativeLibrary(workshop.guard, path, features, library.needed)
+        lasting = [name for name in library.needed if not is_watched(name)]
+        self._native = NativeLibrary(workshop.guard, path, features, lasting)
 
     @property
     def memory_bytes(self) -> int:

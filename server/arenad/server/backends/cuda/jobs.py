@@ -7,7 +7,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from arenad.server.backends.compiling.job import INCLUDE_FOLDER, compiler_lost, lay_out, loader_lost
+from arenad.server.backends.compiling.inputs import Inputs, Stamped
+from arenad.server.backends.compiling.job import compiler_lost, loader_lost
+from arenad.server.backends.compiling.layout import SOURCE_FOLDER, hidden_name, lay_out
 from arenad.server.backends.cuda import binaries, toolkit
 from arenad.server.backends.cuda.program import Entry, Program, Target
 from arenad.server.backends.cuda.ptx import guarding, reading
@@ -15,6 +17,7 @@ from arenad.server.backends.cuda.signatures import Declarations, plain_name
 from arenad.server.core.checks import check_size
 from arenad.server.core.errors import CompileError, InvalidArgument, Refusal
 from arenad.server.core.kernels import Source
+from arenad.v1.options import Option
 
 _SOURCE_NAME = "kernel.cu"
 _STANDARD_FOLDER = "standard"
@@ -56,17 +59,22 @@ class CompileKernels:
     source: Source
     binary_limit: int | None
 
-    def run(self) -> Program:
+    def run(self) -> Stamped[Program]:
         source = self.source
-        text = lay_out(source, _SOURCE_NAME)
+        layout, provided = lay_out(source, _SOURCE_NAME), toolkit.include_folders()
+        inputs = Inputs(source, layout, packaged=provided)
         Path(_STANDARD_FOLDER).mkdir()
         for name, header in _STANDARD_HEADERS.items():
             Path(_STANDARD_FOLDER, name).write_text(header)
-        options = [f"-I{INCLUDE_FOLDER}", *source.options, f"-I{_STANDARD_FOLDER}"]
-        built, symbols = toolkit.compile_source(text, _SOURCE_NAME, self.target, options, source.name_expressions)
+        # NVRTC has one list of folders, for both kinds of include.
+        folders = [folder for flag, folder in layout.folders if flag != "-idirafter"] + [_STANDARD_FOLDER, *provided]
+        folders += [SOURCE_FOLDER, *(folder for flag, folder in layout.folders if flag == "-idirafter")]
+        options = [*(f"-I{folder}" for folder in folders), *map(_as_word, layout.options)]
+        text, name = layout.macros + layout.body, hidden_name(_SOURCE_NAME)
+        built, symbols = toolkit.compile_source(text, name, self.target, options, source.name_expressions)
         check_size("the built code", len(built.binary), self.binary_limit, "limits.binary_size")
         try:
-            return _describe(built, self.target, symbols, Declarations(source))
+            return inputs.stamped(_describe(built, self.target, symbols, Declarations(source)))
         except binaries.Malformed as error:
             raise CompileError(f"the built code cannot be used: {error}. Check the options.", built.warnings) from None
 
@@ -114,6 +122,11 @@ class AssembleGuarded:
 
     def failed(self, how: str) -> Refusal:
         return compiler_lost(how)
+
+
+def _as_word(option: Option) -> str:
+    """NVRTC takes no option in two."""
+    return option.flag.replace("-imacros", "--pre-include=") + option.value
 
 
 def _describe(built: toolkit.Built, target: Target, named: Mapping[str, str], declarations: Declarations) -> Program:

@@ -59,12 +59,15 @@ def choose_target(capability: int, driver: tuple[int, int]) -> Target:
     return Target(capability, max(older), max(older) // 10 != capability // 10, f"{major}.{minor}")
 
 
+def include_folders() -> list[str]:
+    return list(filter(None, map(pathfinder.find_nvidia_header_directory, ("cudart", "cccl", "nvcc"))))
+
+
 def compile_source(
     text: str, name: str, target: Target, options: Sequence[str], expressions: Sequence[str]
 ) -> tuple[Built, Mapping[str, str]]:
     """Also gives the symbol for each name expression. Raises `CompileError`."""
-    folders = filter(None, map(pathfinder.find_nvidia_header_directory, ("cudart", "cccl", "nvcc")))
-    flags = [*options, *(f"-I{folder}" for folder in folders), "--ptxas-options=-v"]
+    flags = [*options, "--ptxas-options=-v"]
     if not any(option.startswith(_CHOOSES_ARCHITECTURE) for option in options):
         flags.append(f"-arch={'compute' if target.virtual else 'sm'}_{target.architecture}")
     if tuple(nvrtc.nvrtcVersion()[1:]) >= (12, 9) and "--no-cache" not in options:

@@ -3,25 +3,24 @@
 import functools
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import cast
 
 import pyopencl as cl
 
-from arenad.server.backends.compiling.job import (
-    INCLUDE_FOLDER,
-    compile_failed,
-    compiler_lost,
-    lay_out,
-    loader_lost,
-    shorten_log,
-)
+from arenad.server.backends.compiling.aliases import Aliases
+from arenad.server.backends.compiling.faults import shortage
+from arenad.server.backends.compiling.inputs import Inputs, Stamped
+from arenad.server.backends.compiling.job import compile_failed, compiler_lost, loader_lost, shorten_log
+from arenad.server.backends.compiling.layout import SOURCE_FOLDER, Layout, lay_out
 from arenad.server.backends.opencl import pocl
-from arenad.server.backends.opencl.signatures import read_signature
-from arenad.server.core.checks import check_size
+from arenad.server.backends.opencl.signatures import aliased_elements, read_signature
+from arenad.server.core.checks import check_size, relax
 from arenad.server.core.errors import InvalidArgument, Refusal
 from arenad.server.core.kernels import NumberKind, NumberType, Passing, Signature, Source
+from arenad.v1.options import Option
 
 # By the value of clang's __builtin_classify_type.
 _TYPE_CLASSES = {1: NumberKind.SIGNED, 8: NumberKind.FLOAT}
@@ -55,10 +54,14 @@ class CompileProgram:
     size_limit: int | None
     any_shape: bool  # False, on PoCL only, leaves out the code that would serve every block shape.
 
-    def run(self) -> Program:
+    def run(self) -> Stamped[Program]:
         device = _begin(self.target)
-        text = lay_out(self.source, "kernel.cl")
-        program = self._build(text, device)
+        layout = lay_out(self.source, "kernel.cl")
+        inputs = Inputs(self.source, layout)
+        # A driver's own cache may know a program by its text alone, whatever it includes.
+        text = f"// {inputs.digest()}\n{''.join(map(_as_directive, layout.options))}{layout.macros}{layout.body}"
+        options = _driver_options(layout)
+        program = self._build(text, options, device)
         log = _build_log(program, device)
         kernels = _signatures(program, {})
         folders = pocl.program_folders() if pocl.is_pocl_cpu(device) else ()
@@ -67,24 +70,29 @@ class CompileProgram:
         binary = program.binaries[0]
         check_size("the compiled program", len(binary), self.size_limit, "limits.binary_size")
         files = pocl.files_in(folders)
+        types = aliased_elements(kernels.values(), lambda: Aliases(self.source))
         if pocl.is_pocl_cpu(device) and (unknown := _unknown_types(kernels)):
-            kernels = _signatures(program, self._measure_types(text, unknown, device))
+            types |= self._measure_types(text, options, unknown, device)
+        kernels = _signatures(program, types) if types else kernels
+        kernels = {name: signature and relax(signature, self.source) for name, signature in kernels.items()}
         texts = (text, *self.source.headers.values(), *self.source.options)
-        return Program(binary, log, kernels, any("printf" in text for text in texts), folders, files)
+        return inputs.stamped(Program(binary, log, kernels, any("printf" in text for text in texts), folders, files))
 
     def failed(self, how: str) -> Refusal:
         return compiler_lost(how)
 
-    def _build(self, text: str, device: cl.Device) -> cl.Program:
+    def _build(self, text: str, options: Sequence[str], device: cl.Device) -> cl.Program:
         program = cl.Program(_context(self.target), text)
         try:
             with warnings.catch_warnings(action="ignore"):
-                program.build(["-cl-kernel-arg-info", "-I", INCLUDE_FOLDER, *self.source.options])
+                program.build(list(options))
         except cl.Error as error:
             raise compile_failed(_build_log(program, device) or shorten_log(str(error))) from None
         return program
 
-    def _measure_types(self, text: str, names: list[str], device: cl.Device) -> dict[str, NumberType]:
+    def _measure_types(
+        self, text: str, options: Sequence[str], names: list[str], device: cl.Device
+    ) -> dict[str, NumberType]:
         """PoCL takes a value of any size for a typedef or a struct. The compiler tells us, as a block shape."""
         probes = "".join(
             f"__attribute__((reqd_work_group_size(sizeof({name}), __builtin_classify_type(*({name} *)0) + 2, 1)))\n"
@@ -92,7 +100,9 @@ class CompileProgram:
             for index, name in enumerate(names)
         )
         try:
-            built = {kernel.function_name: kernel for kernel in self._build(text + probes, device).all_kernels()}
+            built = {
+                kernel.function_name: kernel for kernel in self._build(text + probes, options, device).all_kernels()
+            }
         except Refusal:
             return {}
         measured = {}
@@ -141,10 +151,39 @@ class SpecializeProgram:
     def run(self) -> Specialized:
         device = _begin(self.target, self.shape)
         _ = cl.Program(_context(self.target), [device], [self.binary]).build().binaries
-        return Specialized(pocl.specialized_files(self.shape))
+        files = pocl.specialized_files(self.shape)
+        if not files and (fault := shortage(Path.cwd())):  # PoCL says nothing of what it could not write.
+            raise fault
+        return Specialized(files)
 
     def failed(self, how: str) -> Refusal:
         return compiler_lost(f"{how}, while building the kernel for this block shape")
+
+
+def _as_directive(option: Option) -> str:
+    """Drivers split their options at spaces, so macros go into the text. As there, quotes only hold words together."""
+    if option.flag == "-U":
+        return f"#undef {option.value}\n"
+    if option.flag == "-imacros":
+        return f'#include "{option.value}"\n'
+    if option.flag != "-D":
+        return ""
+    name, equals, value = re.sub(r'\\(")|"', r"\1", option.value).partition("=")
+    return f"#define {name} {value if equals else 1}\n"
+
+
+def _driver_options(layout: Layout) -> list[str]:
+    """Every driver knows -I, and few know the other flags for folders."""
+    options = ["-cl-kernel-arg-info", "-I", SOURCE_FOLDER]
+    for index, (_, folder) in enumerate(layout.folders):
+        if re.search(r"[\s\"']", folder):
+            try:
+                Path(link := f"_folder_{index}").symlink_to(folder, target_is_directory=True)
+            except OSError:  # Windows may not allow it, and there drivers understand quotes.
+                link = f'"{folder}"'
+            folder = link
+        options += ["-I", folder]
+    return options + [word for option in layout.options if not _as_directive(option) for word in option.words]
 
 
 @functools.cache

@@ -1,10 +1,11 @@
 """Kernels' signatures, from what the driver reports."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import pyopencl as cl
 
+from arenad.server.backends.compiling.aliases import Aliases
 from arenad.server.core.kernels import NumberKind, NumberType, Parameter, Passing, Signature
 
 _INTEGER_BYTES = {"char": 1, "short": 2, "int": 4, "long": 8}
@@ -23,6 +24,16 @@ def read_signature(kernel: cl.Kernel, own_types: Mapping[str, NumberType]) -> Si
         return Signature(tuple(_parameter(kernel, index, own_types) for index in range(kernel.num_args)))
     except cl.Error:
         return None
+
+
+def aliased_elements(signatures: Iterable[Signature | None], read: Callable[[], Aliases]) -> dict[str, NumberType]:
+    """For a `real *`, the driver gives only the typedef's name."""
+    parameters = (parameter for signature in signatures if signature for parameter in signature.parameters)
+    if not (names := {p.declared.rstrip("* ") for p in parameters if p.passing is Passing.BUFFER and not p.type}):
+        return {}
+    aliases = read()
+    plain = {name: "".join(aliases.expand(name)).replace("unsigned", "u") for name in names}
+    return {name: _SCALARS[meaning] for name, meaning in plain.items() if meaning in _SCALARS}
 
 
 def _parameter(kernel: cl.Kernel, index: int, own_types: Mapping[str, NumberType]) -> Parameter:
