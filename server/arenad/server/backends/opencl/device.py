@@ -8,6 +8,7 @@ import psutil
 import pyopencl as cl
 
 from arenad.server import system
+from arenad.server.backends.compiling.faults import working_in
 from arenad.server.backends.guard.pocl import PoclGuard
 from arenad.server.backends.opencl import pocl
 from arenad.server.backends.opencl.buffers import DeviceBuffer, SharedBuffer
@@ -125,7 +126,8 @@ class _OpenCLQueue(Queue):
                 slot.fill(files.hold(build.pocl_folders))
             # PoCL would sync each one to the disk, which makes it slow to write and slower to delete.
             files.add(build.pocl_files)
-        return OpenCLModule(self._driver, self._queue, build)
+        with working_in(self._driver.workshop.scratch):
+            return OpenCLModule(self._driver, self._queue, build)
 
     def anticipate(self, build: Build, launch: Launch, patience: Patience) -> None:
         assert isinstance(build, Program)

@@ -18,6 +18,8 @@ from pathlib import Path
 import psutil
 import pyopencl as cl
 
+from arenad.server.backends.compiling.faults import working_in
+
 _SMALL_GRID = 65535
 _SPECIALIZE = b"POCL_BINARY_SPECIALIZE_WG"
 _SPECIALIZE_BYTES = 96
@@ -119,7 +121,7 @@ class ProgramFiles:
         return HeldFiles(self, folders)
 
     def add(self, files: Mapping[str, bytes]) -> None:
-        with self._lock:
+        with self._lock, working_in(self._root):
             for name, content in files.items():
                 path = self._root / name
                 if not path.exists():

@@ -10,7 +10,7 @@ from google.protobuf.message import DecodeError
 from structlog.typing import FilteringBoundLogger
 
 from arenad.server.core.ending import Ending, Reason
-from arenad.server.core.errors import InvalidArgument, QuotaExceeded, Refusal, SessionEnded
+from arenad.server.core.errors import InvalidArgument, MachineFault, QuotaExceeded, Refusal, SessionEnded
 from arenad.server.core.session import Session
 from arenad.server.core.sessions import Sessions
 from arenad.server.core.watchdog import Watchdog
@@ -169,7 +169,7 @@ class Conversation:
             batch.fail(self._explain(error, batch.command))
 
     def _explain(self, error: Exception, command: int) -> pb.Error:
-        if not isinstance(error, Refusal):
+        if not isinstance(error, Refusal | MachineFault):
             session = {"session": opened.number} if (opened := self._session) else {}
             self._log.error("command_failed", peer=self._peer, holder=self._holder, **session, exc_info=error)
         return write_error(error, command)

@@ -35,6 +35,7 @@ _REFUSALS: dict[type[Exception], pb.Error.Kind.ValueType] = {
     errors.LaunchError: pb.Error.KIND_LAUNCH_ERROR,
     errors.QuotaExceeded: pb.Error.KIND_QUOTA_EXCEEDED,
     errors.NoRoom: pb.Error.KIND_QUOTA_EXCEEDED,
+    errors.MachineFault: pb.Error.KIND_INTERNAL,
     errors.ServerBusy: pb.Error.KIND_SERVER_BUSY,
     errors.ServerUnavailable: pb.Error.KIND_SERVER_UNAVAILABLE,
 }
