@@ -3,7 +3,6 @@
 import contextlib
 import errno
 import os
-import resource
 import shutil
 import subprocess
 import time
@@ -99,13 +98,13 @@ def test_full_disk_is_named_and_the_same_compile_works_once_there_is_room(disk, 
 def descriptors_left(process, count):
     used = {int(name) for name in os.listdir(f"/proc/{process.pid}/fd")}  # noqa: PTH208
     limit = [number for number in range(max(used) + count + 2) if number not in used][count]
-    before = process.rlimit(resource.RLIMIT_NOFILE)
-    process.rlimit(resource.RLIMIT_NOFILE, (limit, before[1]))
+    before = process.rlimit(psutil.RLIMIT_NOFILE)
+    process.rlimit(psutil.RLIMIT_NOFILE, (limit, before[1]))
     try:
         yield
     finally:
         with contextlib.suppress(psutil.NoSuchProcess):
-            process.rlimit(resource.RLIMIT_NOFILE, before)
+            process.rlimit(psutil.RLIMIT_NOFILE, before)
 
 
 def test_lack_of_descriptors_is_named_and_the_same_compile_works_afterwards(start_daemon, device):

@@ -2,7 +2,6 @@
 
 import math
 import re
-from dataclasses import replace
 from pathlib import PurePosixPath
 
 from arenad.server.core.device import DeviceInfo
@@ -20,7 +19,6 @@ from arenad.server.core.kernels import (
     Source,
 )
 from arenad.server.core.units import format_bytes, plural, quote
-from arenad.v1.options import ANY_NUMBERS
 
 MAX_ARGUMENTS = 128
 MAX_SCALAR_BYTES = 32 << 10
@@ -116,13 +114,6 @@ def check_launch(launch: Launch, signature: Signature | None) -> None:
         raise InvalidArgument(f"a kernel cannot return a {launch.returns}. Ask for an integer or a float.")
     if signature is not None:
         _check_signature(launch, signature)
-
-
-def relax(signature: Signature, source: Source) -> Signature:
-    """A source can ask that its pointers take any numbers of their width."""
-    if ANY_NUMBERS not in source.defines:
-        return signature
-    return replace(signature, parameters=tuple(replace(parameter, any_kind=True) for parameter in signature.parameters))
 
 
 def check_geometry(launch: Launch, api: str) -> None:

@@ -1,9 +1,11 @@
-"""What the names of types stand for, read from a source with no preprocessor. Only what is said once is trusted."""
+"""What a source says of its types."""
 
 import re
 from collections import defaultdict
+from dataclasses import replace
 
-from arenad.server.core.kernels import Source
+from arenad.server.core.kernels import Signature, Source
+from arenad.v1.options import ANY_NUMBERS
 
 _COMMENT = re.compile(r'//[^\n]*|/\*.*?\*/|("(?:\\.|[^"\\\n])*")', re.DOTALL)
 _ALIASES = (
@@ -15,6 +17,8 @@ _QUALIFIERS = {"const", "volatile", "__restrict__", "__restrict", "__grid_consta
 
 
 class Aliases:
+    """What the names of types stand for. There is no preprocessor here, so only what is said once is trusted."""
+
     def __init__(self, source: Source) -> None:
         text = "\n".join([source.text, *source.headers.values()]).replace("\r\n", "\n")
         self.text = _COMMENT.sub(lambda found: found[1] or " ", text)
@@ -40,3 +44,10 @@ class Aliases:
             elif word not in _QUALIFIERS:
                 words.append(word)
         return words
+
+
+def relax(signature: Signature, source: Source) -> Signature:
+    """A source can ask that its pointers take any numbers of their width."""
+    if ANY_NUMBERS not in source.defines:
+        return signature
+    return replace(signature, parameters=tuple(replace(parameter, any_kind=True) for parameter in signature.parameters))

@@ -9,12 +9,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from arenad.server.backends.compiling.aliases import relax
 from arenad.server.backends.compiling.inputs import Inputs, Stamped
 from arenad.server.backends.compiling.job import Lost, compile_failed, compiler_lost, loader_lost
 from arenad.server.backends.compiling.layout import SOURCE_FOLDER, hidden_name, lay_out
 from arenad.server.backends.cpu.library import Library
 from arenad.server.backends.toolchain import LIBRARY_SUFFIX, Compiler, hand_filled_folders
-from arenad.server.core.checks import check_size, relax
+from arenad.server.core.checks import check_size
 from arenad.server.core.errors import CompileError, InvalidArgument, Refusal
 from arenad.server.core.kernels import Source
 from arenad.server.system import describe_exit

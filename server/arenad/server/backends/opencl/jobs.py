@@ -10,14 +10,14 @@ from typing import cast
 
 import pyopencl as cl
 
-from arenad.server.backends.compiling.aliases import Aliases
+from arenad.server.backends.compiling.aliases import Aliases, relax
 from arenad.server.backends.compiling.faults import shortage
 from arenad.server.backends.compiling.inputs import Inputs, Stamped
 from arenad.server.backends.compiling.job import compile_failed, compiler_lost, loader_lost, shorten_log
 from arenad.server.backends.compiling.layout import SOURCE_FOLDER, Layout, lay_out
 from arenad.server.backends.opencl import pocl
 from arenad.server.backends.opencl.signatures import aliased_elements, read_signature
-from arenad.server.core.checks import check_size, relax
+from arenad.server.core.checks import check_size
 from arenad.server.core.errors import InvalidArgument, Refusal
 from arenad.server.core.kernels import NumberKind, NumberType, Passing, Signature, Source
 from arenad.v1.options import Option
