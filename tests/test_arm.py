@@ -11,6 +11,7 @@ import mmap
 import os
 import platform
 import select
+import shutil
 import signal
 import subprocess
 from pathlib import Path
@@ -23,6 +24,7 @@ from arenad.server.backends.guard.build import compiler_arguments
 from arenad.server.backends.guard.linux import PROCESSORS
 from arenad.server.backends.guard.native import Call, Feature, Usage
 from arenad.server.backends.guard.report import Report, Verdict, describe
+from arenad.server.backends.guard.stackuse import StackUse, find_stack_use
 from harness import MiB, wait_for
 from needs import need, need_program
 
@@ -295,12 +297,19 @@ def test_with_the_guard_off_a_crash_ends_the_process(guest):
     assert guest.process.wait() == -signal.SIGSEGV
 
 
-def test_pocl_gets_its_work_groups_back_after_a_stop_and_after_a_fault(guest):
+@pytest.mark.parametrize("shortcut", [False, True])
+def test_pocl_gets_its_work_groups_back_after_a_stop_and_after_a_fault(guest, tmp_path, shortcut):
+    kernels = Path(shutil.copy(guest.folder / "work_groups.so", tmp_path))
+    if shortcut:
+        objdump = "objdump" if NATIVE else "aarch64-linux-gnu-objdump"
+        for name in ("endless", "null", "sum"):
+            assert find_stack_use(kernels, f"{name}_workgroup", objdump) is StackUse.NONE
+        Path(f"{kernels}{StackUse.NONE.value}").touch()
     guest.open("libpocl.so")
     assert guest.call("arenad_pocl_attach")
-    image, report = guest.open("work_groups.so"), guest.copy(bytes(Report()))
-    stubs = {name: guest.call("pocl_find", image, f"{name}_workgroup") for name in ("endless", "null", "sum")}
-    assert np.diff(list(stubs.values())).tolist() == [16, 16]
+    image, report = guest.open(kernels), guest.copy(bytes(Report()))
+    stubs = {name: guest.call("pocl_find", image, f"{name}_workgroup") for name in ("endless", "null", "sum", "caller")}
+    assert np.diff(list(stubs.values())).tolist() == [16, 16, 16]
 
     def launch(name):
         out, returned = guest.copy(bytes(32)), guest.copy(bytes(8))
@@ -316,3 +325,4 @@ def test_pocl_gets_its_work_groups_back_after_a_stop_and_after_a_fault(guest):
     for name, verdict in (("endless", Verdict.STOPPED), ("null", Verdict.SIGNALLED)):
         assert launch(name)[0] == verdict
         assert launch("sum") == (Verdict.FINE, [1320, 1321, 1322, 1323])
+    assert (0 < launch("caller")[1][-1] - guest.call("dlsym", 0, "pocl_run") < 256) == shortcut

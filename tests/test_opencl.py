@@ -1,6 +1,7 @@
 """What is particular to OpenCL: on PoCL, and on Windows on Intel's runtime."""
 
 import os
+import platform
 import subprocess
 import sys
 import time
@@ -13,6 +14,7 @@ from harness import MiB, wait_until_quiet
 from kernels import assert_device_works, assert_session_works
 from needs import need_opencl, need_pocl
 
+X86_64 = platform.machine() == "x86_64"
 REVERSE = """kernel void k(global int *data, local int *tile) {
     int i = get_local_id(0);
     tile[i] = data[get_global_id(0)];
@@ -108,6 +110,53 @@ def test_fault_in_one_block_ends_the_others_that_spin(session):
         for (;;) o[2]++; }"""
     with pytest.raises(KernelFault, match="offset 400000"):
         session.compile(source).kernel("k").launch([session.alloc(3, np.int32)], grid=64, block=1, timeout=150)
+    session.close()
+
+
+# What a kernel does with its stack decides how the guard enters it: by the file that a worker leaves beside its code.
+STACK_USES = {
+    "stackless": "",
+    **({"pushes": '__asm__ volatile("mov $-1, %%rbx; mov $-1, %%r13" ::: "rbx", "r13");'} if X86_64 else {}),
+    "any": "volatile int own[4]; own[o[1] & 3] = 1;",
+}
+
+
+@pytest.mark.linux
+@pytest.mark.parametrize("use", STACK_USES)
+@pytest.mark.parametrize(
+    ("mistake", "error", "message"),
+    [("for (;;) o[1]++;", SessionTimeout, "timeout"), ("o[100000] = 1;", KernelFault, "offset 400000")],
+    ids=["hang", "fault"],
+)
+def test_mistake_in_a_late_block_of_a_late_timed_run_is_contained(daemon, use, mistake, error, message):
+    need_pocl()
+    name = f"late_{use}_{error.__name__}"
+    source = f"""kernel void {name}(volatile global int *o) {{
+        {STACK_USES[use]}
+        if (get_group_id(0) == 5000 && ++o[0] == 5) {{ {mistake} }}
+    }}"""
+    for _ in range(2):  # The second time, the same code must run again, on the same threads.
+        with daemon.client.session("opencl:0") as session:
+            kernel, out = session.compile(source).kernel(name), session.alloc(2, np.int32)
+            kernel.launch([out], grid=100_000, block=1)
+            assert out.download()[0] == 1
+            marks = [path.suffix for path in daemon.scratch.glob(f"pocl/*/*/{name}/*/{name}.so.*")]
+            assert marks == ([] if use == "any" else [f".{use}"])
+            with pytest.raises(error, match=message):
+                kernel.benchmark([out], grid=100_000, block=1, timeout=1 if error is SessionTimeout else 60)
+    wait_until_quiet(daemon.process)
+    assert_device_works(daemon.client, "opencl:0")
+
+
+@pytest.mark.linux
+def test_overrun_of_a_private_array_in_a_late_timed_run_is_contained(session):
+    source = """kernel void k(global int *runs) {
+        int own[8];
+        volatile int *p = own;
+        for (int i = 0, n = get_group_id(0) == 5000 && ++*runs == 5 ? 1000 : 8; i < n; i++) p[i] = 7;
+    }"""
+    with pytest.raises(KernelFault, match="overran an array on its stack"):
+        session.compile(source).kernel("k").benchmark([session.alloc(1, np.int32)], grid=10_000, block=1)
     session.close()
 
 

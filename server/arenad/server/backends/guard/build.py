@@ -33,7 +33,6 @@ _PROTOTYPES: dict[str, tuple[type | None, list[type]]] = {
     "finalize": (None, [_POINTER]),
     "close": (_INT, [_POINTER]),
     "pocl_attach": (_POINTER, []),
-    "pocl_overhead": (ctypes.c_double, []),
     "pocl_stop": (None, []),
     "pocl_finish": (None, [_POINTER]),
 }

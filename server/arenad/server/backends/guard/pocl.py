@@ -9,9 +9,6 @@ from arenad.server.backends.guard.build import Guard
 from arenad.server.backends.guard.report import Report
 from arenad.server.core.errors import Unavailable
 
-# However the calibration went, so much of a measured time stays.
-_LEAST_PART = 0.25
-
 
 class PoclGuard:
     """PoCL's CPU devices all take turns on the host, so there is one launch at a time to watch."""
@@ -20,7 +17,6 @@ class PoclGuard:
         self._c = guard.functions
         if not self._c.arenad_pocl_attach():
             raise Unavailable("this build of PoCL does not look its kernels up where the guard can see it.")
-        self._seconds_per_group: float = self._c.arenad_pocl_overhead() * 1e-9
         self._lock = threading.Lock()  # guards _watched, so that a late stop cannot hit the next launch
         self._watched: object | None = None
 
@@ -40,10 +36,6 @@ class PoclGuard:
         with self._lock:
             if self._watched is launch:
                 self._c.arenad_pocl_stop()
-
-    def unguarded_time(self, seconds: float, groups_per_thread: int) -> float:
-        """Takes the guard's own cost off a kernel's time, or a tuner would be biased against small blocks."""
-        return max(seconds - groups_per_thread * self._seconds_per_group, seconds * _LEAST_PART)
 
     def shrink(self) -> None:
         self._c.arenad_shrink_stacks()

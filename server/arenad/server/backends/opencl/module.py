@@ -145,7 +145,6 @@ class _OpenCLRun(Run):
         self.values = values
         self.threads = threads
         self.block = block
-        self._groups_per_thread = math.ceil(math.prod(threads) / math.prod(block) / driver.info.compute_units)
         numbered = list(enumerate(values))  # A device's buffers are all of one kind.
         self._fenced = Buffers([(i, it.host) for i, it in numbered if isinstance(it, SharedBuffer)], launch)
         self._unfenced = PaddedArguments([(i, it) for i, it in numbered if isinstance(it, DeviceBuffer)], launch)
@@ -158,7 +157,7 @@ class _OpenCLRun(Run):
             seconds = self._module.run(self, on_output)
         judge(report, self._fenced)
         self._unfenced.check()
-        return Outcome(self._guard.unguarded_time(seconds, self._groups_per_thread) if self._guard else seconds)
+        return Outcome(seconds)
 
     def stop(self) -> None:
         if self._guard:

@@ -19,6 +19,7 @@ import psutil
 import pyopencl as cl
 
 from arenad.server.backends.compiling.faults import working_in
+from arenad.server.backends.guard.stackuse import find_stack_use
 
 _SMALL_GRID = 65535
 _SPECIALIZE = b"POCL_BINARY_SPECIALIZE_WG"
@@ -81,9 +82,14 @@ def program_folders() -> tuple[str, ...]:
 
 
 def specialized_files(shape: str) -> dict[str, bytes]:
-    """In a worker."""
-    root = cache_folder()
-    return {str(path.relative_to(root)): path.read_bytes() for path in root.glob(f"*/*/*/{shape}/*.so")}
+    """In a worker: each kernel's library and, where the guard may take a shortcut with it, a file that says so."""
+    root, files = cache_folder(), {}
+    for path in root.glob(f"*/*/*/{shape}/*.so"):
+        name = str(path.relative_to(root))
+        if use := find_stack_use(path, f"_pocl_kernel_{path.stem}_workgroup"):
+            files[name + use.value] = b""
+        files[name] = path.read_bytes()
+    return files
 
 
 def files_in(folders: Sequence[str]) -> dict[str, bytes]:

@@ -4,11 +4,14 @@
 
 word *program_counter(void *context) { return (word *)&((ucontext_t *)context)->uc_mcontext.pc; }
 
+void leave_stackless(void);
+const struct shortcut shortcuts[] = {{".stackless", NULL, leave_stackless}, {NULL, NULL, NULL}};
+
 /* The way out trusts no register, since a kernel that overran an array may have restored garbage into any. */
 __asm__(
     ".text\n"
-    ".globl guard_enter, guard_leave, pocl_stubs\n"
-    ".hidden guard_enter, guard_leave, pocl_stubs\n"
+    ".globl guard_enter, guard_leave, pocl_stubs, leave_stackless\n"
+    ".hidden guard_enter, guard_leave, pocl_stubs, leave_stackless\n"
     ".p2align 4\n"
     "guard_enter:\n"
     "  .cfi_startproc\n"
@@ -35,6 +38,7 @@ __asm__(
     "  ldp x25, x26, [sp, #64]; ldp x27, x28, [sp, #80]\n"
     "  ldp d8, d9, [sp, #96]; ldp d10, d11, [sp, #112]; ldp d12, d13, [sp, #128]; ldp d14, d15, [sp, #144]\n"
     "  ldp x29, x30, [sp], #160\n"
+    "leave_stackless:\n"
     "  ret\n"
     "  .cfi_endproc\n"
 
@@ -44,7 +48,9 @@ __asm__(
     ".set .Lslot, 0\n"
     ".rept " POCL_SLOTS_TEXT "\n"
     "  mov w5, #.Lslot\n"
-    "  b pocl_work_group\n"
+    "  adrp x16, pocl_targets + 8 * .Lslot\n"
+    "  ldr x16, [x16, #:lo12:pocl_targets + 8 * .Lslot]\n"
+    "  br x16\n"
     "  .p2align 4\n"
     "  .set .Lslot, .Lslot + 1\n"
     ".endr\n");

@@ -48,13 +48,14 @@ static bool holds_no_lock(const struct watch *watch, word pc, word address) {
 
 static bool contain(int number, const siginfo_t *info, void *context) {
     struct frame *frame = guard_frame;
-    struct watch *watch = frame ? frame->watch : running_library;
-    if (!watch || !watch->armed) return false;
     word *pc = program_counter(context), address = (word)info->si_addr;
+    word shortcut_exit = frame ? 0 : close_shortcut(*pc);
+    struct watch *watch = frame ? frame->watch : shortcut_exit ? &pocl_watch : running_library;
+    if (!watch || !watch->armed) return false;
     bool halted = number == SIGSEGV && watch->report.verdict != FINE && inside(watch->text, *pc) &&
                   inside(watch->text, address);
 
-    if (!can_leave(frame)) {
+    if (!shortcut_exit && !can_leave(frame)) {
         if (!halted) return false;
         /* Let it run on. A later stop may find the code in a better place, or it may end by itself. */
         if (!frame && !openmp_level(watch)) watch->report.stray = true;
@@ -70,7 +71,7 @@ static bool contain(int number, const siginfo_t *info, void *context) {
         }
         halt(watch);
     }
-    *pc = (word)guard_leave;
+    *pc = shortcut_exit ? shortcut_exit : (word)guard_leave;
     return true;
 }
 

@@ -74,6 +74,18 @@ word *program_counter(void *signal_context);
 #define POCL_SLOTS 16384
 #define POCL_SLOTS_TEXT "16384"
 extern const char pocl_stubs[POCL_SLOTS][16];
+/* A way to run a PoCL kernel with no frame. */
+struct shortcut {
+    const char *suffix;  /* of the file that allows it; empty if any kernel may take it; null ends the list */
+    entry enter;         /* goes on to pocl_function; null if PoCL can jump straight there */
+    void (*leave)(void); /* from any instruction of the kernel, returns to PoCL */
+};
+extern const struct shortcut shortcuts[];
+
+/* pocl.c */
+extern struct watch pocl_watch;
+/* At a fault. If it is in a kernel that took a shortcut: no more work-groups take that, and this is its `leave`. */
+word close_shortcut(word pc);
 
 /* stacks.c */
 word thread_stack(bool pooled); /* the top of this thread's kernel stack; 0 if there is no memory for one */

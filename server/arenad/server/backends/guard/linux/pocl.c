@@ -1,29 +1,75 @@
 /* Gets between PoCL and its kernels.
  *
  * PoCL looks each compiled kernel up with dlsym("..._workgroup"), keeps the pointer, and calls it for every
- * work-group. It is handed a numbered stub instead, which calls pocl_work_group(). When a kernel is stopped, PoCL sees
- * its work-groups return, so its queues and threads stay usable. One launch runs at a time. */
+ * work-group. It is handed a numbered stub instead, which jumps to the kernel's target. At first that is
+ * pocl_work_group(). A light work-group would feel the cost of guard_run(), so where the processor has a shortcut that
+ * is safe for the kernel, the launch's first work-group points the target at that. For a kernel that uses no stack, it
+ * is the kernel itself, and the signal handler alone gets it out.
+ *
+ * When a kernel is stopped, PoCL sees its work-groups return, so its queues and threads stay usable. One launch runs at
+ * a time. */
 #include "guard.h"
 #include <dlfcn.h>
-#include <math.h>
+#include <limits.h>
 #include <pthread.h>
+#include <stdio.h>
 #include <string.h>
+#include <unistd.h>
 
-static struct watch watch = {.armed = true};
+struct watch pocl_watch = {.armed = true};
 
 static pthread_mutex_t slots_lock = PTHREAD_MUTEX_INITIALIZER; /* guards changes to slots and slots_used */
 static struct slot {
     entry function;
     struct range text;
+    const struct shortcut *shortcut; /* or null */
     void *library;
     int lookups;
 } slots[POCL_SLOTS];
-static int slots_used = 1; /* The first is for measuring the guard itself. */
+static int slots_used;
+
+/* The assembly knows these three. */
+__attribute__((used)) THREAD_LOCAL struct {
+    word stack;
+    bool fenced; /* a shortcut has put the thread on that stack */
+} pocl_thread;
+__attribute__((used)) void *_Atomic pocl_targets[POCL_SLOTS];
+__attribute__((used)) entry _Atomic pocl_function; /* of the launch under way */
+static const struct slot *_Atomic running;
 
 __attribute__((used)) void pocl_work_group(word a, word b, word x, word y, word z, unsigned index) {
     const struct slot *slot = &slots[index];
-    if (atomic_load_explicit(&watch.text, memory_order_relaxed) != &slot->text) watch.text = &slot->text;
-    guard_run(&watch, slot->function, a, b, x, y, z, true);
+    if (running != slot) {
+        pocl_function = slot->function;
+        pocl_watch.text = &slot->text;
+        running = slot;
+    }
+    if (!pocl_thread.stack) pocl_thread.stack = thread_stack(true);
+    if (!slot->shortcut || !pocl_thread.stack) {
+        guard_run(&pocl_watch, slot->function, a, b, x, y, z, true);
+    } else if (pocl_watch.report.verdict == FINE) { /* A stop just after this costs one more fault, and no more. */
+        entry enter = slot->shortcut->enter ? slot->shortcut->enter : slot->function;
+        pocl_targets[index] = enter;
+        enter(a, b, x, y, z);
+    }
+}
+
+word close_shortcut(word pc) {
+    const struct slot *slot = running;
+    if (!slot || !slot->shortcut || !(pocl_thread.fenced || inside(&slot->text, pc))) return 0;
+    pocl_targets[slot - slots] = pocl_work_group;
+    return (word)slot->shortcut->leave;
+}
+
+/* The worker that built a kernel has read its code, and left a file beside it to say what is safe: see stackuse.py. */
+static const struct shortcut *find_shortcut(const void *function) {
+    Dl_info place;
+    char path[PATH_MAX];
+    if (!dladdr(function, &place)) return NULL;
+    for (const struct shortcut *shortcut = shortcuts; shortcut->suffix; shortcut++)
+        if (snprintf(path, sizeof path, "%s%s", place.dli_fname, shortcut->suffix) < PATH_MAX && !access(path, F_OK))
+            return shortcut;
+    return NULL;
 }
 
 /* Where a kernel must reach undefined behaviour, LLVM emits no code for it at all, not even a return. */
@@ -51,11 +97,13 @@ static void *look_up(void *library, const char *name) {
     if (!function || length < strlen(suffix) || strcmp(name + length - strlen(suffix), suffix) ||
         !find_text(function, &text))
         return function;
+    const struct shortcut *shortcut = NULL;
     if (is_empty(function)) function = report_empty;
+    else shortcut = find_shortcut(function);
 
     pthread_mutex_lock(&slots_lock);
     int index = -1;
-    for (int i = 1; i < slots_used; i++) {
+    for (int i = 0; i < slots_used; i++) {
         if (slots[i].lookups && slots[i].function == (entry)function && slots[i].library == library) {
             index = i;
             break;
@@ -63,7 +111,10 @@ static void *look_up(void *library, const char *name) {
         if (!slots[i].lookups && index < 0) index = i;
     }
     if (index < 0 && slots_used < POCL_SLOTS) index = slots_used++;
-    if (index >= 0) slots[index] = (struct slot){(entry)function, text, library, slots[index].lookups + 1};
+    if (index >= 0 && slots[index].lookups++ == 0) {
+        slots[index] = (struct slot){(entry)function, text, shortcut, library, 1};
+        pocl_targets[index] = pocl_work_group;
+    }
     pthread_mutex_unlock(&slots_lock);
     return index < 0 ? function : (void *)pocl_stubs[index]; /* With no slot left, the kernel runs unguarded. */
 }
@@ -86,41 +137,20 @@ EXPORT struct watch *arenad_pocl_attach(void) {
             patched += redirect_imports(image, &(struct redirect){"dlsym", look_up}, 1);
             redirect_imports(image, &(struct redirect){"dlclose", close_library}, 1);
         }
-    return patched ? &watch : NULL;
-}
-
-static void empty_group(word a, word b, word x, word y, word z) { __asm__ volatile("" : : "r"(a + b + x + y + z)); }
-
-static double time_calls(entry function) {
-    enum { CALLS = 4000 };
-    entry volatile opaque = function;
-    uint64_t began = nanoseconds();
-    for (word i = 0; i < CALLS; i++) opaque(0, 0, i, 0, 0);
-    return (double)(nanoseconds() - began) / CALLS;
-}
-
-/* The nanoseconds that the guard adds to each work-group, so that they can be taken off a kernel's time. Only while
- * no launch is under way. The best of many tries, since anything else that the machine does only adds. */
-EXPORT double arenad_pocl_overhead(void) {
-    slots[0].function = empty_group;
-    double bare = 1e9, guarded = 1e9;
-    for (int try = 0; try < 50; try++) {
-        bare = fmin(bare, time_calls(empty_group));
-        guarded = fmin(guarded, time_calls((entry)pocl_stubs[0]));
-    }
-    watch.text = NULL;
-    return fmax(guarded - bare, 0);
+    return patched ? &pocl_watch : NULL;
 }
 
 EXPORT void arenad_pocl_stop(void) {
-    decide(&watch, STOPPED);
-    halt(&watch);
+    decide(&pocl_watch, STOPPED);
+    halt(&pocl_watch);
 }
 
 /* After a launch has ended. Copies its report out, and makes ready for the next. */
 EXPORT void arenad_pocl_finish(struct report *report) {
-    memcpy(report, &watch.report, sizeof *report);
-    if (watch.report.verdict != FINE) allow_text(&watch);
-    memset(&watch.report, 0, sizeof watch.report);
-    watch.text = NULL;
+    memcpy(report, &pocl_watch.report, sizeof *report);
+    if (pocl_watch.report.verdict != FINE) allow_text(&pocl_watch);
+    memset(&pocl_watch.report, 0, sizeof pocl_watch.report);
+    if (running) pocl_targets[running - slots] = pocl_work_group;
+    running = NULL;
+    pocl_watch.text = NULL;
 }

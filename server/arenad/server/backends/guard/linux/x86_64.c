@@ -4,6 +4,26 @@
 
 word *program_counter(void *context) { return (word *)&((ucontext_t *)context)->uc_mcontext.gregs[REG_RIP]; }
 
+__attribute__((used)) THREAD_LOCAL word pocl_registers[7];
+#define SAVE_REGISTERS \
+    "  mov pocl_registers@gottpoff(%rip), %rax\n" \
+    "  mov %rsp, %fs:(%rax); mov %rbp, %fs:8(%rax); mov %rbx, %fs:16(%rax)\n" \
+    "  mov %r12, %fs:24(%rax); mov %r13, %fs:32(%rax); mov %r14, %fs:40(%rax); mov %r15, %fs:48(%rax)\n"
+#define RESTORE_REGISTERS \
+    "  mov pocl_registers@gottpoff(%rip), %rax\n" \
+    "  mov %fs:(%rax), %rsp; mov %fs:8(%rax), %rbp; mov %fs:16(%rax), %rbx\n" \
+    "  mov %fs:24(%rax), %r12; mov %fs:32(%rax), %r13; mov %fs:40(%rax), %r14; mov %fs:48(%rax), %r15\n"
+#define CLEAR_FENCED "  mov pocl_thread@gottpoff(%rip), %r10; movb $0, %fs:8(%r10)\n"
+
+void leave_stackless(void), enter_saving(word, word, word, word, word), leave_restoring(void);
+void enter_fenced(word, word, word, word, word), leave_fenced(void);
+const struct shortcut shortcuts[] = {
+    {".stackless", NULL, leave_stackless},
+    {".pushes", enter_saving, leave_restoring},
+    {"", enter_fenced, leave_fenced}, /* what guard_run() does, at a fraction of its cost */
+    {NULL, NULL, NULL},
+};
+
 /* The way out trusts no register, since a kernel that overran an array may have restored garbage into any. */
 __asm__(
     ".text\n"
@@ -30,13 +50,38 @@ __asm__(
     "  jmp 1b\n"
     "  .cfi_endproc\n"
 
+    ".globl leave_stackless, enter_saving, leave_restoring, enter_fenced, leave_fenced\n"
+    ".hidden leave_stackless, enter_saving, leave_restoring, enter_fenced, leave_fenced\n"
+    ".p2align 6\n"
+    "enter_saving:\n" SAVE_REGISTERS
+    "  jmp *pocl_function(%rip)\n"
+    "leave_restoring:\n" RESTORE_REGISTERS
+    "leave_stackless:\n"
+    "  cld\n"
+    "  ret\n"
+
+    ".p2align 6\n"
+    "enter_fenced:\n"
+    "  mov pocl_thread@gottpoff(%rip), %r10\n"
+    "  mov %fs:(%r10), %r11\n"
+    "  test %r11, %r11\n"
+    "  jz pocl_work_group\n" /* This thread has no stack yet. The stub's number is still in place. */
+    SAVE_REGISTERS
+    "  movb $1, %fs:8(%r10)\n"
+    "  mov %r11, %rsp\n"
+    "  call *pocl_function(%rip)\n" RESTORE_REGISTERS CLEAR_FENCED
+    "  ret\n"
+    "leave_fenced:\n" RESTORE_REGISTERS CLEAR_FENCED
+    "  cld\n"
+    "  jmp recover_thread\n"
+
     /* See pocl.c. Each stub is 16 bytes. */
     ".p2align 4\n"
     "pocl_stubs:\n"
     ".set .Lslot, 0\n"
     ".rept " POCL_SLOTS_TEXT "\n"
     "  mov $.Lslot, %r9d\n"
-    "  jmp pocl_work_group\n"
+    "  jmp *pocl_targets + 8 * .Lslot(%rip)\n"
     "  .p2align 4\n"
     "  .set .Lslot, .Lslot + 1\n"
     ".endr\n");
