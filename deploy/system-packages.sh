@@ -8,7 +8,7 @@ case "$1" in
     venv) wanted="python3-venv" ;;
     run) wanted="$run" ;;
     test)
-        wanted="$run git oclgrind qemu-user systemd procps iproute2"
+        wanted="$run git oclgrind mesa-opencl-icd qemu-user systemd procps iproute2"
         [ "$(uname -m)" = aarch64 ] || wanted="$wanted gcc-aarch64-linux-gnu libc6-dev-arm64-cross"
         ;;
     browser) wanted="chromium fonts-dejavu-core" ;;
