@@ -75,6 +75,8 @@ class Faults:
     watchdog: float = 0.0
     # NVML says that the GPU is too hot, this many times.
     throttled_reads: int = 0
+    # The time between two events reads as this many times what it is.
+    clock_rate: float = 1.0
     # These three are only reported as device attributes.
     exec_timeout: bool = False
     compute_preemption: bool = True

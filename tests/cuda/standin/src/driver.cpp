@@ -333,7 +333,7 @@ CUresult elapsed_time(float* milliseconds, CUevent start, CUevent end) {
         Event& to = live(context.events, end, "event");
         require(from.timed && to.timed && from.time && to.time, CUDA_ERROR_INVALID_HANDLE);
         require(*from.time && *to.time, CUDA_ERROR_NOT_READY);
-        *milliseconds = (*to.time - *from.time) / 1e6;
+        *milliseconds = (*to.time - *from.time) / 1e6 * (settings().clock_rate / 1e9);
     });
 }
 
