@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import ModuleType
 
+from arenad.server.backends.clocks import OwnClock, check_clock
 from arenad.server.backends.cuda.presence import extra_for_driver
 from arenad.server.backends.selftest import probe, prove_guard
 from arenad.server.backends.workshop import Workshop
@@ -30,12 +31,15 @@ class Selection:
     guard: bool
     set_aside: Mapping[str, str] = field(default_factory=dict)  # why, by back end or device
     proven_guards: Collection[str] = ()  # devices whose guard passed its self-test before a restart
+    tested_clocks: Mapping[str, str] = field(default_factory=dict)  # `Inventory`'s, from before a restart
 
 
 @dataclass
 class Inventory:
     devices: list[Device] = field(default_factory=list)
     unavailable: dict[str, str] = field(default_factory=dict)  # why, by back end or device
+    tested_clocks: dict[str, str] = field(default_factory=dict)  # each device's `clock_note`
+    untested_clocks: dict[str, str] = field(default_factory=dict)  # why
 
 
 def preload(backends: Sequence[str] | None) -> None:
@@ -60,6 +64,8 @@ def open_devices(selection: Selection, workshop: Workshop, note: Note) -> Invent
                 _refuse_if_set_aside(info.id, selection)
                 probe(device)
                 _guard(device, selection)
+                if isinstance(device, OwnClock):
+                    _choose_clock(device, selection, inventory)
                 inventory.devices.append(device)
     return inventory
 
@@ -120,6 +126,19 @@ def _guard(device: Device, selection: Selection) -> None:
             probe(device)
         except Unavailable:
             raise Unavailable(f"trying its guard broke it: {why} Set `guard: off` in the config.") from None
+
+
+def _choose_clock(device: OwnClock, selection: Selection, inventory: Inventory) -> None:
+    name = device.info.id
+    try:
+        note = selection.tested_clocks[name] if name in selection.tested_clocks else check_clock(device)
+    except Exception as error:  # Such as a full disk, which says nothing against the clock.
+        probe(device)
+        inventory.untested_clocks[name] = str(error) if isinstance(error, Unavailable) else repr(error)
+        return
+    inventory.tested_clocks[name] = note
+    if note:
+        device.use_host_clock(note)
 
 
 def _names(device: Device) -> set[str]:

@@ -32,6 +32,7 @@ class DeviceInfo:
     max_launch_seconds: float = 0  # after which the OS resets the device; 0 if it never does
     takes_name_expressions: bool = False
     cache_bytes: int = 0  # of its largest cache, where that is known
+    clock_note: str = ""  # for users, if its own clock is wrong and the host's times its kernels
 
 
 @dataclass(frozen=True)

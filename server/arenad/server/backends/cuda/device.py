@@ -1,9 +1,11 @@
 """NVIDIA GPUs."""
 
 import contextlib
+from dataclasses import replace
 from functools import cached_property
 from importlib.metadata import version as installed
 
+from arenad.server.backends.clocks import CHAIN
 from arenad.server.backends.cuda.buffers import Allocation
 from arenad.server.backends.cuda.calibration import measure_stretch
 from arenad.server.backends.cuda.context import Gpu
@@ -25,8 +27,9 @@ from arenad.server.core.kernels import Launch, Source
 
 # These releases of cuda-bindings keep Python's lock while they wait for the device.
 _HOLD_THE_GIL = ("12.8.", "12.9.0")
-# It goes by the GPU's clock, and ends well before Windows would reset the GPU.
-_BOUNDED_SPIN = """
+# In one source, so that one compile serves both. `spin` ends well before Windows would reset the GPU.
+_SELF_TESTS = (
+    """
 extern "C" __global__ void spin(volatile int *flag) {
     unsigned long long start, now;
     asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(start));
@@ -35,7 +38,10 @@ extern "C" __global__ void spin(volatile int *flag) {
     do asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now)); while (now - start < 800000000);
     *flag = 2;
 }
+extern "C" __global__ void chain(unsigned *io)
 """
+    + CHAIN
+)
 
 
 def discover(workshop: Workshop) -> list[Device]:
@@ -84,7 +90,14 @@ class CudaDevice:
         self.guard_note = why
 
     def bounded_spin(self) -> Source:
-        return Source(_BOUNDED_SPIN)
+        return Source(_SELF_TESTS)
+
+    def clock_test(self) -> Source:
+        return Source(_SELF_TESTS)
+
+    def use_host_clock(self, note: str) -> None:
+        self.info = replace(self.info, clock_note=note)
+        self._traits = replace(self._traits, info=self.info)
 
     def compile(self, source: Source, patience: Patience) -> Program:
         return self._workshop.compilers.run(CompileKernels(self._target, source, self._workshop.binary_limit), patience)

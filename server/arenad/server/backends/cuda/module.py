@@ -3,6 +3,7 @@
 import contextlib
 import math
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -150,13 +151,16 @@ class _CudaRun(Run):
 
     def execute(self, heap_room: int, on_output: Callable[[bytes], None]) -> Outcome:
         self._module.charge_stack(self._function, heap_room)
-        gate = self._lane.gate(self._gate) if self._has_run else None
+        host_timed = self._module.bench.traits.info.clock_note
+        gate = self._lane.gate(self._gate) if self._has_run and not host_timed else None
         self._buffers.poison()
         with self._module.printing_to(on_output):
+            began = time.perf_counter()
             outcome = run_kernel(self._lane, self._function.handle, self._shape, self._arguments, gate)
+            waited = time.perf_counter() - began
         self._has_run = True
         self._buffers.check()
-        return outcome
+        return Outcome(waited) if host_timed else outcome
 
     def stop(self) -> None:
         with self._lock:

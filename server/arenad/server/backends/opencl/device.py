@@ -2,12 +2,14 @@
 
 import sys
 import threading
+from dataclasses import replace
 from typing import cast
 
 import psutil
 import pyopencl as cl
 
 from arenad.server import system
+from arenad.server.backends.clocks import CHAIN
 from arenad.server.backends.compiling.faults import working_in
 from arenad.server.backends.guard.pocl import PoclGuard
 from arenad.server.backends.opencl import pocl
@@ -27,13 +29,18 @@ _INSTALL = (
     if sys.platform == "win32"
     else "Install one: on Debian or Ubuntu, `apt-get install pocl-opencl-icd` runs OpenCL on the CPU."
 )
-_BOUNDED_SPIN = """
+# In one source, so that one compile serves both.
+_SELF_TESTS = (
+    """
 kernel void spin(volatile global int *flag) {
     *flag = 1;
     for (int i = 0; i < 2000000000; i++) *flag = 1;
     *flag = 2;
 }
+kernel void chain(global unsigned *io)
 """
+    + CHAIN
+)
 
 
 def discover(workshop: Workshop) -> list[Device]:
@@ -75,7 +82,13 @@ class OpenCLDevice:
         self.guard_note = why
 
     def bounded_spin(self) -> Source:
-        return Source(_BOUNDED_SPIN)
+        return Source(_SELF_TESTS)
+
+    def clock_test(self) -> Source:
+        return Source(_SELF_TESTS)
+
+    def use_host_clock(self, note: str) -> None:
+        self.info = self._driver.info = replace(self.info, clock_note=note)
 
     def compile(self, source: Source, patience: Patience) -> Build:
         driver = self._driver

@@ -3,6 +3,7 @@
 import contextlib
 import linecache
 import math
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -71,16 +72,18 @@ class OpenCLModule(Module):
             with refusing(f"argument {index} of {launch.kernel}", InvalidArgument):
                 self._kernels[launch.kernel].set_arg(index, _as_argument(value))  # type: ignore[arg-type]
         with self._driver.workshop.output.capture(on_output) if self._program.prints else contextlib.nullcontext():
+            began = time.perf_counter()
             with refusing("the launch"):
                 event = cl.enqueue_nd_range_kernel(
                     self._queue, self._kernels[launch.kernel], launch.threads, launch.block
                 )
             with poisoning("failed on the device, whose context cannot be trusted now"):
                 self._queue.finish()
+                waited = time.perf_counter() - began
                 if self._driver.pocl_files and event.command_execution_status < 0:  # This harms nothing in PoCL.
                     raise KernelFault("reached undefined behaviour, such as a null pointer or an uninitialised one.")
                 event.wait()
-                return (event.profile.end - event.profile.start) * 1e-9
+                return waited if self._driver.info.clock_note else (event.profile.end - event.profile.start) * 1e-9
 
     def close(self) -> None:
         with self._driver.programs:
