@@ -154,7 +154,7 @@ class _Examination:
             self._launch(session, "triple", out, 1000, 10)
             if not np.array_equal(out.download(), 3 * np.arange(1000)):
                 raise _Failed("a simple kernel gave a wrong answer")
-        return "compiled a kernel, and it gave the right answer"
+        return "; ".join(["compiled a kernel, and it gave the right answer", *session.notices])
 
     def _stop(self) -> str:
         for _ in range(_STOP_ATTEMPTS - 1):

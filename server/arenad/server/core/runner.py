@@ -114,6 +114,8 @@ class Runner:
                 self._notes.clear()
             note = InFlight(self._lifecycle.number, self._info.id, what, self._lifecycle.candidate).encode()
             self._notes[what] = note
+            if self._info.clock_note:
+                self._outbox.notice(self._info.clock_note)
         return Ready(run, loaded, what, note, self._within_reset_time(timeout or self._timeouts.launch))
 
     def launch(self, runs: Sequence[Ready], outcomes: list[Outcome]) -> None:

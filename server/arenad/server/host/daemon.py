@@ -65,6 +65,11 @@ class Daemon:
         self.inventory = _open_devices(start, workshop, notebook)
         for name, why in self.inventory.unavailable.items():
             log.info("unavailable", name=name, why=why)
+        for name, why in self.inventory.untested_clocks.items():
+            log.warning("clock_untested", device=name, why=why)
+        for device in self.inventory.devices:
+            if device.info.clock_note:
+                log.warning("host_clock", device=device.info.id, detail=device.info.clock_note)
 
         self.watchdog = Watchdog(lambda error: log.error("alarm_failed", exc_info=error))
         self.watchdog.start()
@@ -174,6 +179,7 @@ def _open_devices(start: Start, workshop: Workshop, notebook: Notebook) -> regis
         guard=config.guard == "auto",
         set_aside=history.set_aside,
         proven_guards=history.proven_guards,
+        tested_clocks=history.tested_clocks,
     )
     inventory = registry.open_devices(selection, workshop, notebook.new_note())
     # Once the service has run, it goes on with whichever devices are left.

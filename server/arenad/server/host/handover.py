@@ -38,6 +38,7 @@ class History:
     deaths: tuple[Death, ...] = ()
     set_aside: Mapping[str, str] = field(default_factory=dict)
     proven_guards: frozenset[str] = frozenset()
+    tested_clocks: Mapping[str, str] = field(default_factory=dict)
     drifted: str = ""  # the audit's figure that the last restart was meant to cure
 
     def explain(self, boot_id: str, session: int) -> Ending | None:
@@ -84,6 +85,7 @@ class Ready:
     metrics: Address | None = None
     devices: tuple[str, ...] = ()
     tvm: Address | None = None
+    tested_clocks: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

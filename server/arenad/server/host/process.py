@@ -80,7 +80,8 @@ def _serve(hear: Callable[[], Any], output: KernelOutput, tell: Callable[[object
         tvm=daemon.tvm_address and str(daemon.tvm_address),
     )
     names = tuple(device.info.id for device in devices)
-    tell(Ready(daemon.address, frozenset(guarded), daemon.metrics_address, names, daemon.tvm_address))
+    clocks = daemon.inventory.tested_clocks
+    tell(Ready(daemon.address, frozenset(guarded), daemon.metrics_address, names, daemon.tvm_address, clocks))
 
     # The beat passes through the watchdog, so that it stops if deadlines do.
     beat = daemon.watchdog.alarm(lambda: events.put(Heartbeat()))

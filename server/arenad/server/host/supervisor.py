@@ -204,7 +204,9 @@ class Supervisor:
             life.ready_at = time.monotonic()
             self._address = message.address  # A port that the OS chose stays the same across restarts.
             self._metrics, self._tvm = message.metrics, message.tvm
-            self._history = replace(self._history, proven_guards=message.proven_guards)
+            self._history = replace(
+                self._history, proven_guards=message.proven_guards, tested_clocks=message.tested_clocks
+            )
             self._overseer.serving(message.address, message.devices)
             if not self._has_served:
                 self._has_served = True
