@@ -27,6 +27,10 @@ def need_pocl():
     return need(next(Path("/etc/OpenCL/vendors").glob("pocl*.icd"), None), "pocl-opencl-icd")
 
 
+def need_rusticl():
+    return need(next(Path("/etc/OpenCL/vendors").glob("rusticl.icd"), None), "mesa-opencl-icd")
+
+
 def need_oclgrind():
     return need(next(Path("/usr/lib").glob("oclgrind/liboclgrind-rt-icd.so"), None), "oclgrind")
 

@@ -41,6 +41,7 @@ def target(request, state, tmp_path_factory):
     config = {"backends": [name], "guard": "off" if unguarded else "auto", "limits": LIMITS, "timeouts": {"grace": 60}}
     with Daemon(state, config, env) as daemon:
         assert daemon.client.devices()[0].guarded == (request.param in ("cpu", "pocl"))
+        assert not daemon.events("host_clock") and not daemon.events("clock_untested")
         yield daemon, f"{name}:0"
 
 

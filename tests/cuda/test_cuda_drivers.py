@@ -41,6 +41,17 @@ def test_host_delay_is_not_timed(gpu, session):
     assert "include a delay on the daemon's host" in session.notices[-1]
 
 
+@pytest.mark.parametrize("fault", [{"clock_rate": 0}, {"clock_rate": 1000}, {"host_delay": 0.06}], ids=str)
+def test_wrong_clock_gives_way_to_the_hosts_and_a_slow_host_does_not_make_one_wrong(start_gpu, fault):
+    daemon, wrong = start_gpu({"guard": "off"}, **fault), "clock_rate" in fault
+    with daemon.client.session("cuda:0") as session:
+        kernel, args = session.compile(WAIT).kernel("wait"), [session.alloc((), np.int32), np.int64(20e6)]
+        assert 20 <= kernel.benchmark(args, max_samples=2, **ONE).min_ms < 20_000
+        assert any("timed by the host's clock" in notice for notice in session.notices) == wrong
+    assert (len(daemon.events("host_clock")), daemon.events("clock_untested")) == (wrong, [])
+    daemon.assert_holds_nothing()
+
+
 def test_throttled_samples_are_discarded_and_lasting_throttling_is_reported(gpu, session):
     poke, args = compile_common(session).kernel("poke"), [session.alloc(1, np.int32), np.int64(0)]
     calm = poke.benchmark(args, max_samples=5, **ONE)
