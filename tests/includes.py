@@ -40,7 +40,7 @@ FORMS = {
     "quotes in a list": ('#include "v.h"\ntypedef WORD word;', ['-I"a b"', "-DWORD=unsigned int"], {"a b/v.h": _RIGHT}),
     "names that are taken": (
         '#include "kernel.c"\n#include "kernel.cl"\n#include "kernel.cu"\n#include "stdint.h"\n'
-        "#ifndef __OPENCL_VERSION__\n#include <stdint.h>\ntypedef int32_t word;\n#endif",
+        "#ifndef __OPENCL_VERSION__\n#undef long\n#include <stdint.h>\ntypedef int32_t word;\n#endif",
         [],
         {"kernel.c": "#define A 1", "kernel.cl": "#define B 1", "kernel.cu": "#define C 1"}
         | {"stdint.h": "#define V (A + B + C)"},

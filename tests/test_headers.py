@@ -83,7 +83,8 @@ def test_message_names_a_header_as_the_client_does(daemon, device):
 
 
 POINTERS = "typedef float real;\n" + "".join(
-    f"K({name}_)(G {name} *p) {{}}\n" for name in ("float", "real", "int", "char", "void", "short")
+    f"K({name}_)(G {name} *p) {{ *(G char *)p = {index}; }}\n"
+    for index, name in enumerate(("float", "real", "int", "char", "void", "short"))
 )
 
 

@@ -128,7 +128,7 @@ def test_quote_that_is_never_closed_names_its_line(tmp_path):
 def test_string_reaches_the_compiler_unaltered(daemon, tmp_path, literal, content):
     source = b'// \xe2\x80\xa8 no code\nextern "C"\xc2\xa0void k(int *out)'
     source += b"{ *out = 0; for (unsigned char c : %s) *out += c; }"
-    file = write(tmp_path, source=source % literal, kernel="language: c++", answer=sum(content))
+    file = write(tmp_path, source=source % literal, kernel="language: c++\n  options: -std=c++11", answer=sum(content))
     assert tune(file, daemon.client, out=tmp_path / "out").winner.checked
 
 
