@@ -6,6 +6,7 @@ from functools import cached_property
 from importlib.metadata import version as installed
 
 from arenad.server.backends.clocks import CHAIN
+from arenad.server.backends.compiling.faults import working_in
 from arenad.server.backends.cuda.buffers import Allocation
 from arenad.server.backends.cuda.calibration import measure_stretch
 from arenad.server.backends.cuda.context import Gpu
@@ -142,7 +143,8 @@ class _CudaQueue(Queue):
 
     def load(self, build: Build, arena: Arena) -> Module:
         assert isinstance(build, Program)
-        return CudaModule(self._bench, build)
+        with working_in(self._bench.workshop.scratch):
+            return CudaModule(self._bench, build)
 
     def anticipate(self, build: Build, launch: Launch, patience: Patience) -> None:
         assert isinstance(build, Program)
