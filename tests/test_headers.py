@@ -10,6 +10,7 @@ from arenad.tuning import tune
 from arenad.tuning.problemfile import load_problem
 from includes import FORMS, run_form, value_of, write_files
 from kernels import launch, source_for
+from needs import need_pocl
 from problems import write_t1
 
 
@@ -46,6 +47,7 @@ def test_change_to_any_header_makes_another_problem(tmp_path, form):
 
 @pytest.mark.linux
 def test_t1_file_has_its_headers_found_too(daemon, tmp_path):
+    need_pocl()
     file = write_t1(tmp_path, CompilerOptions=['-I"my headers" -DT=unsigned int', "-include", "v.h"])
     write_files(tmp_path, {"k.cl": source_for("opencl:0", "K(k)(G int *out) { *out = (T)V; }")})
     write_files(tmp_path, {"my headers/v.h": "#define V 3"})
@@ -75,6 +77,15 @@ def test_folder_on_the_daemon_may_have_a_space(daemon, device, tmp_path):
     with daemon.client.session(device) as session:
         source = source_for(device, "#include <v.h>\nK(k)(G int *out) { *out = V; }")
         assert value_of(session, source, options=["-isystem", str(tmp_path / "my lib")]) == 3
+
+
+@pytest.mark.linux
+def test_opencl_takes_macros_in_every_form_that_its_drivers_do(daemon):
+    need_pocl()
+    body = "#ifndef GONE\nK(k)(G int *out) { *out = (WORD)ONE + TWO + sizeof(TEXT); }\n#endif"
+    options = ['-DWORD="unsigned int" -D ONE -DGONE', "-D", "TWO=1 + 1", '-DTEXT=\\"a b\\"', "-UGONE -cl-mad-enable"]
+    with daemon.client.session("opencl:0") as session:
+        assert value_of(session, source_for("opencl:0", body), options=options) == 7
 
 
 def test_message_names_a_header_as_the_client_does(daemon, device):

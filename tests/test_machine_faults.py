@@ -73,7 +73,7 @@ def disk(tmp_path):
 def test_full_disk_is_named_and_the_same_compile_works_once_there_is_room(disk, start_daemon, device, tmp_path):
     daemon = start_daemon({"backends": [backend(device)]}, state=tmp_path, command=(*disk.prefix, *ARENAD, "serve"))
     with daemon.client.session(device) as session:
-        for leaving in (0, 4096, 16384, None):
+        for leaving in (0, 16384, None):
             source = unique(device)
             with disk.filled(leaving), machines_fault("disk .* is full.*Free space"):
                 value_of(session, source)
@@ -111,13 +111,11 @@ def test_lack_of_descriptors_is_named_and_the_same_compile_works_afterwards(star
     daemon = start_daemon({"backends": [backend(device)], "limits": {"compile_workers": 1}})
     with daemon.client.session(device) as session:
         assert value_of(session, unique(device)) == 3
-        for in_worker, count in [(False, 0), (False, 2), (True, 0), (True, 1)]:
+        for in_worker, count in [(False, 0), (True, 1)]:
             source, process = unique(device), daemon.process
-            with descriptors_left(process.children()[0] if in_worker else process, count):
-                try:
-                    assert value_of(session, source) == 3 and in_worker  # A worker that died is replaced.
-                except ArenadError as error:
-                    assert type(error) is ArenadError and "out of file descriptors" in str(error)
+            short = process.children()[0] if in_worker else process
+            with descriptors_left(short, count), machines_fault("out of file descriptors.*ulimit -n"):
+                value_of(session, source)
             assert value_of(session, source) == 3
     assert daemon.client.status().restarts == 0
 

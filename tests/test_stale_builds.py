@@ -73,14 +73,13 @@ def build(folder, name, value, more=""):
         (folder / name).write_bytes((folder / "built").read_bytes())
 
 
-@pytest.mark.linux
 @pytest.mark.parametrize(
     ("name", "options"),
     [
         ("libv.a", "-L {} -l v"),
         ("libv.a", "-Wl,-L,{},-l:libv.a"),
         ("v.o", "{}/v.o"),
-        ("libv.so", "-L{0} -lv -Wl,-rpath,{0}"),
+        pytest.param("libv.so", "-L{0} -lv -Wl,-rpath,{0}", marks=pytest.mark.linux),
     ],
 )
 def test_changed_library_is_linked_again(daemon, tmp_path, name, options):

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
-from arenad.server.backends.compiling.job import MAX_LOG_BYTES, compile_failed, shorten_log, temporary_files_in
+from arenad.server.backends.compiling.job import MAX_LOG_BYTES, shorten_log, temporary_files_in
 
 if sys.platform == "win32":
     LIBRARY_SUFFIX = ".dll"
@@ -82,11 +82,19 @@ def hand_filled_folders() -> list[str]:
     return [*named, "/usr/local/include"]
 
 
-@functools.cache
 def _ask(compiler: Compiler, *arguments: str) -> str:
+    """Nothing if it fails: the compile that follows shows whether that matters."""
+    try:
+        return _answer(compiler, *arguments)
+    except subprocess.CalledProcessError:
+        return ""
+
+
+@functools.cache
+def _answer(compiler: Compiler, *arguments: str) -> str:
     status, answer = compiler.run(arguments, Path.cwd())
     if status:
-        raise compile_failed(answer)
+        raise subprocess.CalledProcessError(status, compiler.command)
     return answer
 
 

@@ -31,6 +31,7 @@ def find_token() -> str:
     else:
         source = str(path := token_file())
         if not path.exists():
+            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)  # It may have been deleted since the start.
             # Linked into place whole, so that two daemons that start together agree.
             with tempfile.TemporaryDirectory(dir=path.parent) as folder, contextlib.suppress(FileExistsError):
                 create_private(draft := Path(folder, "token"), secrets.token_urlsafe(32).encode() + b"\n")
