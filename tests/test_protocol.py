@@ -37,6 +37,7 @@ class Wire:
 
     def __init__(self, address):
         options = {"grpc.use_local_subchannel_pool": 1, "grpc.enable_http_proxy": 0}
+        options["grpc.http2.bdp_probe"] = 0  # Or the window of a stream that is not read goes on growing.
         self.channel = grpc.insecure_channel(address, list(options.items()))
         self.stub = ArenadStub(self.channel)
         self._streams = []

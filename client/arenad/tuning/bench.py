@@ -93,6 +93,7 @@ class DeviceBench:
             resources=result.resources,
             origin=self._origin,
             inputs=result.inputs,
+            notices=result.notices,
             needs_zeros=tuple(self._problem.arrays[index].name for index in result.needs_zeros),
         )
 

@@ -59,4 +59,5 @@ def _pooled(rounds: Sequence[Trial]) -> Trial:
     samples = tuple(sample for timing in timings for sample in timing.samples_ms)
     throttled = (timing for timing in timings if timing.conditions and timing.conditions.throttled)
     timing = Timing(samples, next(throttled, timings[-1]).conditions, sum(timing.discarded for timing in timings))
-    return dataclasses.replace(rounds[-1], timing=timing, rounds_ms=tuple(map(time_of, rounds)))
+    notices = tuple(dict.fromkeys(notice for trial in rounds for notice in trial.notices))
+    return dataclasses.replace(rounds[-1], timing=timing, notices=notices, rounds_ms=tuple(map(time_of, rounds)))

@@ -19,7 +19,7 @@ from arenad.v1.locking import try_lock
 _FORMAT = "arenad journal"
 _VERSION = 2
 _READABLE = (1, 2)  # A line of version 1 lacks the keys below, and `rules`.
-_SINCE_VERSION_2 = ("inputs", "needs_zeros", "rounds_ms")
+_SINCE_VERSION_2 = ("inputs", "needs_zeros", "notices", "rounds_ms")
 _DEVICE = ("name", "architecture", "driver_version")
 _START = json.dumps({"format": _FORMAT})[:-1].encode()
 _LOCKED_BYTE = (1 << 31) - 2  # Windows lets nobody else read a locked byte, so it is far beyond the end.
@@ -184,6 +184,7 @@ def _read_trial(entry: dict[str, Any], allowed: Mapping[str, set[Any]]) -> Trial
     values = {name: entry[name] for name in names}
     values["inputs"] = int(entry.get("inputs", 0))
     values["needs_zeros"] = tuple(map(str, entry.get("needs_zeros", ())))
+    values["notices"] = tuple(map(str, entry.get("notices", ())))
     values["rounds_ms"] = tuple(map(float, entry.get("rounds_ms", ())))
     values["origin"] = entry.get("origin") and Origin(**entry["origin"])
     values["timestamp"] = datetime.fromisoformat(entry["timestamp"])

@@ -60,6 +60,7 @@ class Trial:
     inputs: int = 0
     needs_zeros: tuple[str, ...] = ()
     """The arguments' names."""
+    notices: tuple[str, ...] = ()
     rounds_ms: tuple[float, ...] = ()
     """Of a finalist: its median in each round. `timing` has the samples of all."""
 

@@ -20,6 +20,7 @@ def cautions(run: Run) -> Iterator[str]:
     if run.ties:
         others = "; ".join(describe(trial.configuration) for trial in run.ties[:_MOST_TIES])
         yield f"Its time cannot be told apart from that of {others}{' and others' * (len(run.ties) > _MOST_TIES)}."
+    yield from (f"Note: {notice}" for notice in (run.winner.notices if run.winner else ()))
     latest = {key(trial.configuration): trial for trial in (*run.trials, *run.confirmations)}.values()
     if errors := [trial for trial in latest if trial.status == "error"]:
         yield (
