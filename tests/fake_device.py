@@ -1,11 +1,12 @@
-"""A back end with no hardware. It keeps a ledger of its own, fails on request, and notes every misuse."""
+"""A back end with no hardware. It keeps a ledger of its own, fails or hangs on request, and notes every misuse."""
 
 import threading
+import types
 from collections import Counter
 from dataclasses import dataclass
 
 from arenad.server.core.arena import Holdings, Kind
-from arenad.server.core.device import DeviceInfo, Module, Outcome, Queue, Run
+from arenad.server.core.device import DeviceInfo, Module, Outcome, Queue, Run, Screened
 from arenad.server.core.errors import KernelFault, SessionEnded
 
 # What a module may hold before it is charged, as arenad.proto says of Holdings.module_bytes.
@@ -23,11 +24,16 @@ class Driver:
         self.injected = []
         self.misuse = []
         self.queues = []
+        self.go_on = threading.Event()
 
     def fail(self, skipped, kind):
         """After so many more calls, the next raises this kind of error."""
         with self._lock:
             self._failure = len(self.calls) + skipped, kind
+
+    def hang(self, skipped):
+        """After so many more calls, the next waits for `go_on`."""
+        self.fail(skipped, None)
 
     def heal(self):
         with self._lock:
@@ -36,9 +42,12 @@ class Driver:
     def call(self, name):
         with self._lock:
             self.calls.append(name)
-            if self._failure and self._failure[0] == len(self.calls) - 1:
-                self.injected.append(name)
-                raise self._failure[1](f"injected into {name}")
+            if not (failure := self._failure) or failure[0] != len(self.calls) - 1:
+                return
+            self.injected.append(name)
+        if failure[1]:
+            raise failure[1](f"injected into {name}")
+        self.go_on.wait()
 
     def require(self, condition, misuse):
         if not condition:
@@ -90,7 +99,7 @@ class FakeBuild:
     constructor: str
     static_bytes: int
     log = ""
-    kernels = dict.fromkeys(KERNELS)
+    kernels = dict.fromkeys([*KERNELS, "ends its session"])
 
 
 class FakeModule(FakeResource, Module):
@@ -110,6 +119,13 @@ class FakeModule(FakeResource, Module):
         self.use("prepare")
         return FakeRun(self, launch.kernel, values)
 
+    def resources(self, kernel):
+        self.use("resources")
+
+    def variable(self, name):
+        self.use("variable")
+        return types.SimpleNamespace(size=8)
+
 
 class FakeRun(Run):
     def __init__(self, module, kernel, buffers):
@@ -117,6 +133,10 @@ class FakeRun(Run):
         self._module, self._kernel, self._buffers = module, kernel, buffers
         self._over = threading.Event()
         self._stopped = False
+
+    def screen(self, arena, timed, on_output):
+        self._module.use("screen")
+        return Screened(self.queue.device.screened_seconds)
 
     def execute(self, heap_room, on_output):
         queue, device = self.queue, self.queue.device
@@ -129,6 +149,9 @@ class FakeRun(Run):
                 raise KernelFault("crashed.")
             if self._kernel == "grow":
                 self._module.size += min(heap_room, 100)
+            if self._kernel == "ends its session":
+                device.end_session()
+                self._over.wait()
             if self._kernel == "hang":
                 self.since = device.clock()
                 device.hanging = self
@@ -140,6 +163,8 @@ class FakeRun(Run):
             device.hanging, queue.running = None, False
 
     def stop(self):
+        if self._kernel == "ends its session":
+            self.queue.driver.call("stop")
         if not self.queue.device.guard_note:
             self._stopped = True
             self._over.set()
@@ -173,6 +198,9 @@ class FakeQueue(FakeResource, Queue):
         file.users.add(module)
         return module
 
+    def anticipate(self, build, launch, patience):
+        self.use("anticipate")
+
     def holdings(self):
         counts, sizes = Counter(), Counter()
         for resource in list(self.live):
@@ -194,7 +222,8 @@ class FakeDevice:
     def __init__(self, name, driver, clock, guarded):
         self.driver, self.clock = driver, clock
         self.guard_note = "" if guarded else "it has none"
-        self.hanging = None
+        self.hanging = self.end_session = None
+        self.screened_seconds = 0
         self.info = DeviceInfo(
             id=name,
             name=name,
@@ -206,13 +235,26 @@ class FakeDevice:
             languages=("c",),
             max_buffer_bytes=1 << 20,
             silicon=name,
+            cache_bytes=8,
             memory_pool="shared",
         )
 
     def open_queue(self):
-        self.driver.call("open queue")
+        self.driver.call("open_queue")
         self.driver.queues.append(queue := FakeQueue(self))
         return queue
+
+    def free_memory(self):
+        self.driver.call("free_memory")
+
+    def held_memory(self):
+        self.driver.call("held_memory")
+
+    def trim(self):
+        self.driver.call("trim")
+
+    def renew(self):
+        self.driver.call("renew")
 
     def compile(self, source, patience):
         self.driver.call("compile")

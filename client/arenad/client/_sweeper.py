@@ -30,11 +30,10 @@ from arenad.client._link import Link
 from arenad.client._problem import Problem, Sampling, check_names
 from arenad.client._values import read_resources, read_timing
 from arenad.v1 import arenad_pb2 as pb
+from arenad.v1.blame import Blame, blame
 
 # Batches that are sent ahead of their answers, so that the device never waits for a round trip.
 _UNDER_WAY = 3
-# Losses in a row, with no result between them, after which the candidate that was next is given up for this run.
-_MOST_LOSSES = 5
 _RESUME_FOR = 60.0
 _RETRY_PAUSE = 0.2
 
@@ -203,11 +202,13 @@ class Sweeper:
         if link and ended is None:  # Only the next daemon knows what brought the last one down.
             self._persist(self._connection.devices)
             ended = self._connection.explain(link.opened.id, 1)
-        if ended and ended.reason == "operator":
-            raise read_error(ended.error)
         if ended and ended.HasField("candidate") and (guilty := pending.pop(ended.candidate, None)):
-            return SweepResult(guilty.index, guilty.candidate, "crash", ended.error.message)
-        if losses < _MOST_LOSSES:
+            return SweepResult(guilty.index, guilty.candidate, blame(ended.reason).value, ended.error.message)
+        # An ending that names no candidate is no evidence against one.
+        blamed = blame(ended.reason if ended and ended.reason == "operator" else "", losses)
+        if ended and blamed is Blame.OPERATOR:
+            raise read_error(ended.error)
+        if blamed is Blame.RETRY:
             # Two sweeps whose kernels were running at a crash must not keep meeting, or neither is ever blamed.
             time.sleep(random.SystemRandom().uniform(0, _RETRY_PAUSE * (losses - 1)))
             return None
@@ -216,7 +217,7 @@ class Sweeper:
             raise SessionLost(f"the sweep's session was lost {losses} times in a row. The last time, {last}")
         unlucky = pending.pop(next(iter(pending)))
         message = f"the sweep's session was lost {losses} times in a row at this candidate. The last time, {last}"
-        return SweepResult(unlucky.index, unlucky.candidate, "error", message)
+        return SweepResult(unlucky.index, unlucky.candidate, blamed.value, message)
 
     def _resume(self) -> Link:
         def begin() -> Link:

@@ -14,11 +14,11 @@ from arenad.tuning.fleet.members import Member
 from arenad.tuning.problem import Problem
 from arenad.tuning.records import Configuration, Origin, Trial
 from arenad.tuning.search import key
+from arenad.v1.blame import Blame, blame
 
 _LONGEST_CALL = 1.0
 # Long enough for a supervisor's restart. After that the other devices are a better bet.
 _RESUME_FOR = 3.0
-_DEATHS_IN_A_ROW = 3
 
 
 @dataclass(frozen=True)
@@ -124,9 +124,10 @@ class DeviceActor:
                     client.status()
                 since, resumes = time.monotonic(), bench.resumes
                 for trial in bench.run(self._stretch(first), first.final):
-                    if trial.status == "error" and bench.resumes - resumes >= _DEATHS_IN_A_ROW:
+                    if trial.status == "error" and (losses := bench.resumes - resumes):
                         before, boot_id = boot_id, client.status().boot_id
-                        if before != boot_id:  # It was the daemon that kept dying, not the link.
+                        # With the same daemon still there, it was the link that kept breaking.
+                        if blame("", deaths=losses if before != boot_id else 0) is Blame.CRASH:
                             message = f"the daemon at {address} died each time that this was to run."
                             trial = dataclasses.replace(trial, status="crash", message=message)
                     del self._under_way[key(trial.configuration)]

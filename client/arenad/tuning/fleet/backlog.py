@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 
 from arenad.tuning.fleet.actor import Loss, Order
 from arenad.tuning.records import Configuration, Origin, Trial
+from arenad.v1.blame import Blame, blame
 
 
 class Backlog:
@@ -47,7 +48,7 @@ class Backlog:
         for order in orders:
             if order.configuration not in loss.under_way:
                 self._returned.append(order)
-            elif not order.suspected_by:
+            elif blame("", deaths=2 if order.suspected_by else 1) is Blame.RETRY:
                 self._returned.append(dataclasses.replace(order, suspected_by=origin.daemon))
             else:
                 message = (

@@ -73,8 +73,9 @@ class Screened:
     unguarded: str = ""  # why none was run, though the kernel may never end
 
 
+_NOT_SCREENED = Screened()
 # Puts a block under the launch's deadline, stretched by this factor for the guard's own slowness.
-Timed = Callable[[float], AbstractContextManager[None]]
+Timed = Callable[[float], AbstractContextManager[object]]
 
 
 class Run(Protocol):
@@ -85,7 +86,7 @@ class Run(Protocol):
 
         Runs that copy and undoes what it did. Raises what `execute` does.
         """
-        return Screened()
+        return _NOT_SCREENED
 
     def execute(self, heap_room: int, on_output: Callable[[bytes], None]) -> Outcome:
         """Runs it on this thread and waits. It may take `heap_room` bytes more for itself.

@@ -1,20 +1,33 @@
-"""A session's deadlines, and the one teardown that every ending goes through."""
+"""The life of a session, as one state machine. docs/architecture.md has its diagram.
+
+However a session ends, its code stops, all that it held is released, and the client is told why:
+
+1. Every ending is a call of `end` or `close`. The first one starts `_tear_down`, and there is no other teardown.
+2. The arena is used only in OPENING and WORKING, and by threads that are themselves the first thing that it releases.
+   No transition leads back to those states from an ending.
+3. The arena is released only in RELEASING, which is reached only when that work has finished. So no code runs then.
+4. All that can block is an activity in the session's scope, with a deadline. An ending cancels the scope and stops its
+   activities. What cannot be stopped restarts the daemon, at the end of the grace period or of its own deadline.
+5. The client is told at the end of the teardown, or sooner if that is slow.
+"""
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, replace
-from typing import Protocol
+from contextlib import contextmanager
+from dataclasses import replace
+from enum import StrEnum, auto
+from functools import partial
+from typing import Protocol, Self
 
 from structlog.typing import FilteringBoundLogger
 
+from arenad.server.core.activities import CodeRun, DriverWork
 from arenad.server.core.arena import Arena, Holdings
-from arenad.server.core.device import Device
-from arenad.server.core.ending import Ending, Reason
+from arenad.server.core.ending import Cause, Ending, Listener, OnceListener, Reason
 from arenad.server.core.errors import DeviceLost, Poisoned, SessionEnded
-from arenad.server.core.notes import Note
 from arenad.server.core.policy import Timeouts
-from arenad.server.core.turns import Turns
+from arenad.server.core.scopes import Activity, Scope
+from arenad.server.core.silicon import LentDevice
 from arenad.server.core.units import format_seconds
 from arenad.server.core.watchdog import Watchdog
 
@@ -22,49 +35,50 @@ from arenad.server.core.watchdog import Watchdog
 _ANSWER_WITHIN = 0.25
 # A guard needs a moment to act, however short the grace period.
 _LEAST_GRACE = 0.5
-# For a driver call or a release to return, when no kernel is in its way.
-_RELEASE_PATIENCE = 30.0
 # A kernel that is known to end is waited for, up to this many times as long as it took before.
 _EXPECTED_MARGIN = 2
 
 
-@dataclass(frozen=True)
-class Station:
-    """A device, with the queue that it shares with others on the same silicon."""
-
-    device: Device
-    turns: Turns
-    note: Note
-
-
-@dataclass(slots=True)
-class _Running:
-    what: str
-    timeout: float | None
-    since: float
-    allowance: float | None  # the timeout, stretched
-    expected: float
+class State(StrEnum):
+    OPENING = auto()
+    IDLE = auto()
+    WORKING = auto()  # on one command
+    STOPPING = auto()  # It has ended, and its work has not.
+    RELEASING = auto()
+    RELEASED = auto()
+    ABANDONED = auto()  # Only a restart can release it.
 
 
-class Listener(Protocol):
-    """The front end that serves a session. Neither method is called on the watchdog's thread."""
+class Event(StrEnum):
+    BEGIN = auto()  # of a command
+    FINISH = auto()  # of a command, or of the opening
+    FAIL = auto()  # of the opening, which leaves nothing behind
+    TOUCH = auto()  # Its client is not idle.
+    END = auto()
+    POISON = auto()  # Its code may be running still, or has left the process unsound.
+    RELEASE = auto()
 
-    def ended(self, ending: Ending) -> None:
-        """Tell the client. Called once, and may come before the arena is released."""
 
-    def released(self) -> None:
-        """Nothing is left of the session. Called once, after `ended`."""
+# An event that is not listed for a state is refused there.
+TRANSITIONS = {
+    (State.OPENING, Event.FINISH): State.IDLE,
+    (State.OPENING, Event.FAIL): State.RELEASED,
+    (State.OPENING, Event.END): State.STOPPING,
+    (State.IDLE, Event.BEGIN): State.WORKING,
+    (State.IDLE, Event.TOUCH): State.IDLE,
+    (State.IDLE, Event.END): State.RELEASING,
+    (State.WORKING, Event.FINISH): State.IDLE,
+    (State.WORKING, Event.END): State.STOPPING,
+    (State.STOPPING, Event.FINISH): State.RELEASING,
+    (State.STOPPING, Event.POISON): State.ABANDONED,
+    (State.RELEASING, Event.RELEASE): State.RELEASED,
+    (State.RELEASING, Event.POISON): State.ABANDONED,
+}
 
 
 class Owner(Protocol):
-    def forget(self, number: int, ending: Ending) -> None:
-        """The session's arena is released."""
-
-    def count_candidate(self, device: str, ending: Ending) -> None:
-        """A candidate's arena is released."""
-
-    def after_fault(self) -> None:
-        """A session or a candidate has been released after a fault, which may have cost others their device."""
+    def released(self, lifecycle: "Lifecycle", ending: Ending) -> None:
+        """The arena of a session, or of a candidate, is released. Its client is told next."""
 
     def restart(self, number: int, why: str) -> None:
         """Only a new process can clear up after this session. Must not block."""
@@ -74,7 +88,7 @@ class Lifecycle:
     def __init__(
         self,
         number: int,
-        station: Station,
+        lent: LentDevice,
         arena: Arena,
         timeouts: Timeouts,
         watchdog: Watchdog,
@@ -85,145 +99,113 @@ class Lifecycle:
     ) -> None:
         self.number = number
         self.candidate = candidate  # set if it is nested in a sweep's session, whose number it shares
-        self._inner: Lifecycle | None = None
-        self._watchdog = watchdog
-        self._station = station
+        self.lent = lent
+        self.scope = Scope(watchdog, self._overdue, self._end_with_parent)
+        self.opened_at = watchdog.clock()
+        self._parent: Lifecycle | None = None
         self._arena = arena
         self._timeouts = timeouts
-        self._clock = watchdog.clock
+        self._watchdog = watchdog
         self._owner = owner
-        self._listener: Listener | None = listener
+        self._listener = OnceListener(listener)
         self._log = log
-        self.opened_at = self._clock()
 
-        # Guards the next three. Once _cause is set no command begins, so the teardown has the arena to itself as soon
-        # as _working is false.
-        self._lock = threading.Lock()
-        self._cause: tuple[Reason, str, float] | None = None
-        self._working = True  # until the session has been opened
-        self._poisoned = False
-        self._changed = threading.Condition(self._lock)
-
-        # Set only by whichever thread does the session's work. The teardown and the watchdog read them.
-        self._interrupt: Callable[[], None] | None = None
-        self._running: _Running | None = None
+        self._lock = threading.Lock()  # guards the two below, which only `_on` changes
+        self.state = State.OPENING
+        self._cause: Cause | None = None  # set by the first END
+        self._stopped = threading.Event()  # set from RELEASING or ABANDONED on
 
         self._grace = timeouts.grace
         self._held: Holdings | None = None  # when the release began
-        self._answer_lock = threading.Lock()  # guards _answered, and makes `released` wait for `ended`
-        self._answered = False
-        self._launch_alarm = watchdog.alarm(self._launch_expired)
         self._idle_alarm = watchdog.alarm(self._idle_expired)
         self._lifetime_alarm = watchdog.alarm(self._lifetime_expired)
         self._answer_alarm = watchdog.alarm(lambda: _in_background("answer", self._answer_early))
         self._grace_alarm = watchdog.alarm(self._grace_expired)
 
-    @property
-    def state(self) -> str:
-        running = self._running or ((inner := self._inner) and inner._running)
-        return "ending" if self._cause else "running" if running else "working" if self._working else "idle"
+    def _on(self, event: Event, cause: Cause | None = None) -> bool:
+        """The only transition, and the only code that takes the lock. False if the event is refused."""
+        with self._lock:
+            if (state := TRANSITIONS.get((self.state, event))) is None:
+                return False
+            self.state, self._cause = state, self._cause or cause
+            self._idle_alarm.set(self._timeouts.idle if state is State.IDLE else None)
+        if state is State.RELEASING or state is State.ABANDONED:
+            self._stopped.set()
+        return True
 
     def has_ended(self) -> bool:
         return self._cause is not None
 
+    def running_code(self) -> CodeRun | None:
+        """Its own, or that of its candidate."""
+        return next((activity for activity in self.scope.activities() if isinstance(activity, CodeRun)), None)
+
     # ---- While the session lives ----
 
-    def start(self) -> None:
-        self._lifetime_alarm.set(self._timeouts.session)
-        self._rest()
+    @contextmanager
+    def opening(self) -> Iterator[None]:
+        """If the block fails there never was a session, and nobody is told. Unless it has ended meanwhile."""
+        try:
+            if self._parent:
+                self._parent.scope.adopt(self.scope)
+            self._lifetime_alarm.set(self._timeouts.session)
+            with self.driver_work("opening a session", shielded=True):
+                yield
+        except Exception:
+            if self._on(Event.FAIL):
+                self._discard_alarms()
+                raise
+        self._on(Event.FINISH)
 
-    def command(self) -> AbstractContextManager[None]:
-        """Every use of the arena goes through here. A session is idle whenever it is outside."""
-        return _Command(self)
+    def command(self, what: str = "serving a command", size: int = 0) -> "Command":
+        """Every use of the arena goes through here. `size` is the bytes that it may move."""
+        return Command(self, what, size)
+
+    def driver_work(self, what: str, size: int = 0, *, shielded: bool = False) -> DriverWork:
+        """For the part of a command that another thread does."""
+        return DriverWork(self.scope, self.lent.silicon, what, size, shielded=shielded)
 
     def postpone_idle(self) -> None:
         """Its client is waiting for something else of the daemon's. Any thread may call this."""
-        with self._lock:  # so that a command which begins meanwhile disarms the alarm afterwards
-            if not self._working:
-                self._idle_alarm.set(self._timeouts.idle)
-
-    @contextmanager
-    def interruptible(self, interrupt: Callable[[], None]) -> Iterator[None]:
-        """For a wait inside a command: if the session ends, `interrupt` is called until the block is left."""
-        outer = self.interrupt_with(interrupt)
-        try:
-            yield
-        finally:
-            self.interrupt_with(outer)
-
-    def interrupt_with(self, interrupt: Callable[[], None] | None) -> Callable[[], None] | None:
-        """Half of `interruptible`, for where a generator costs too much. Returns what the caller must put back."""
-        outer, self._interrupt = self._interrupt, interrupt
-        return outer
-
-    @contextmanager
-    def running(
-        self, what: str, note: bytes, timeout: float | None, *, stretch: float = 1, expected: float = 0
-    ) -> Iterator[None]:
-        """Around one run of the client's code, on the device's thread. It is known to end in `expected` seconds."""
-        self.begin_run(what, note, timeout, stretch, expected)
-        try:
-            yield
-        finally:
-            self.end_run()
-
-    def begin_run(self, what: str, note: bytes, timeout: float | None, stretch: float, expected: float) -> None:
-        """With `end_run`, the halves of `running`."""
-        if self._cause:
-            raise SessionEnded
-        allowance = None if timeout is None else timeout * stretch
-        self._running = _Running(what, timeout, self._clock(), allowance, expected)
-        self._station.note.write(note)
-        self._launch_alarm.set(allowance)
-
-    def end_run(self) -> None:
-        """The alarm stays set. The next run moves it, and if it rings first it finds nothing running."""
-        self._station.note.clear()
-        self._running = None
+        self._on(Event.TOUCH)
 
     def nest(self, candidate: int, arena: Arena, listener: Listener) -> "Lifecycle":
-        """For a candidate, whose hang or fault then ends only that. It has no deadlines but its launches'."""
+        """For a candidate, whose hang or fault then ends only that. This one's command must last until its release."""
         timeouts, log = replace(self._timeouts, session=None, idle=None), self._log.bind(candidate=candidate)
-        return Lifecycle(
-            self.number, self._station, arena, timeouts, self._watchdog, self._owner, listener, log, candidate
+        inner = Lifecycle(
+            self.number, self.lent, arena, timeouts, self._watchdog, self._owner, listener, log, candidate
         )
+        inner._parent = self
+        return inner
 
-    @contextmanager
-    def enclosing(self, inner: "Lifecycle") -> Iterator[None]:
-        """Inside a command, for the whole life of a nested one, which ends if this does."""
+    # ---- Endings ----
 
-        def end_inner() -> None:
-            assert self._cause
-            inner.end(*self._cause[:2])
+    def end(self, reason: Reason, why: str, *, poisoned: bool = False) -> None:
+        """Begins the teardown and returns at once. The first reason stands."""
+        first = self._claim(reason, why)
+        if poisoned:
+            self._on(Event.POISON)
+        if first:
+            try:
+                _in_background("teardown", self._tear_down)
+            except RuntimeError:
+                self._owner.restart(self.number, "no thread could be started for the teardown.")
 
-        self._inner = inner
-        try:
-            with self.interruptible(end_inner):
-                inner.start()
-                yield
-        finally:
-            self._inner = None
+    def close(self) -> None:
+        """The orderly ending, on the caller's own thread, outside any command."""
+        why = "the client closed the session." if self.candidate is None else "the sweep was done with the candidate."
+        if self._claim(Reason.CLOSE, why):
+            self._tear_down()
 
-    def _work(self) -> None:
-        with self._lock:
-            if self._cause:
-                raise SessionEnded
-            self._working = True
-        self._idle_alarm.set(None)
+    def _claim(self, reason: Reason, why: str) -> bool:
+        first = self._on(Event.END, Cause(reason, why, self._watchdog.clock()))
+        if first:
+            self.scope.cancel()
+        return first
 
-    def _rest(self) -> None:
-        self._idle_alarm.set(self._timeouts.idle)
-        with self._lock:
-            self._working = False
-            if self._cause:
-                self._changed.notify()
-
-    def _launch_expired(self) -> None:
-        # A run that ended in the very moment of its deadline is let off.
-        running = self._running
-        if running and running.allowance is not None and self._clock() >= running.since + running.allowance:
-            limit = format_seconds(running.timeout or 0)
-            self.end(Reason.LAUNCH_TIMEOUT, f"{running.what} ran past its launch timeout of {limit}.")
+    def _end_with_parent(self) -> None:
+        if self._parent and (cause := self._parent._cause):
+            self.end(cause.reason, cause.why)
 
     def _idle_expired(self) -> None:
         limit = format_seconds(self._timeouts.idle or 0)
@@ -233,146 +215,125 @@ class Lifecycle:
         limit = format_seconds(self._timeouts.session or 0)
         self.end(Reason.SESSION_TIMEOUT, f"the session reached the end of its lifetime of {limit}.")
 
-    # ---- Ending ----
+    def _overdue(self, activity: Activity) -> None:
+        if isinstance(activity, CodeRun):
+            self.end(Reason.LAUNCH_TIMEOUT, str(activity))
+        else:
+            self.end(Reason.RESTART, str(activity))
+            self._owner.restart(self.number, str(activity))
 
-    def end(self, reason: Reason, why: str, *, poisoned: bool = False) -> None:
-        """Begins the teardown and returns at once. The first reason stands."""
-        if self._claim(reason, why, poisoned):
-            try:
-                _in_background("teardown", self._tear_down)
-            except RuntimeError:
-                self._owner.restart(self.number, "no thread could be started for the teardown.")
+    def _grace_expired(self) -> None:
+        if running := self.running_code():
+            self._owner.restart(self.number, f"{running.what} could not be stopped.")
 
-    def close(self) -> None:
-        """The orderly ending, on the caller's own thread, outside any command."""
-        why = "the client closed the session." if self.candidate is None else "the sweep was done with the candidate."
-        if self._claim(Reason.CLOSE, why, poisoned=False):
-            self._tear_down()
-
-    def _claim(self, reason: Reason, why: str, poisoned: bool) -> bool:
-        with self._lock:
-            self._poisoned |= poisoned
-            if self._cause:
-                return False
-            self._cause = (reason, why, self._clock())
-        return True
+    # ---- The teardown ----
 
     def _tear_down(self) -> None:
-        assert self._cause
-        reason, why, began = self._cause
-        for alarm in (self._launch_alarm, self._idle_alarm, self._lifetime_alarm):
-            alarm.discard()
-        if reason is not Reason.CLOSE:
-            self._answer_alarm.set(0 if self._running and self._station.device.guard_note else _ANSWER_WITHIN)
-        if self._grace is not None:
-            if running := self._running:
-                self._grace = max(self._grace, running.since + running.expected * _EXPECTED_MARGIN - began)
+        cause, running = self._cause, self.running_code()  # The scope is cancelled, so no other run can begin.
+        assert cause
+        if cause.reason is not Reason.CLOSE:
+            self._answer_alarm.set(0 if running and self.lent.device.guard_note else _ANSWER_WITHIN)
+        if running and self._grace is not None:
+            self._grace = max(self._grace, running.began + running.expected * _EXPECTED_MARGIN - cause.at)
             self._grace_alarm.set(max(self._grace, _LEAST_GRACE))
 
-        was_running = self._running is not None
         self._stop_work()
-        stopped = self._clock()
-        self._grace_alarm.set(_RELEASE_PATIENCE)
-        held = self._held = self._arena.holdings()
-        try:
-            if self._poisoned:
-                raise Poisoned(why)
-            self._arena.close()
-        except Poisoned as error:
-            message = f"{why} The daemon restarts to release its {held}."
-            cause = str(error) if reason is Reason.CLOSE else why
-            self._answer(Ending(reason, message, held, released=False, cause=cause))
-            self._owner.restart(self.number, str(error))
+        stopped = self._watchdog.clock()
+        self._held = held = self._arena.holdings()
+        trouble = self._release(held) if self.state is State.RELEASING else cause.why
+        self._discard_alarms()
+        if trouble:
+            self._abandon(cause.abandoned(held, trouble), trouble)
             return
-        finally:
-            self._answer_alarm.discard()
-            self._grace_alarm.discard()
 
-        stop, teardown = stopped - began, self._clock() - began
-        say = self._log.debug if self.candidate is not None and reason is Reason.CLOSE else self._log.info
-        say(
-            "session_ended" if self.candidate is None else "candidate_ended",
-            reason=reason.value,
-            detail=why,
-            reclaimed=held.as_dict(),
-            stop_ms=round(stop * 1e3, 3),
-            teardown_ms=round(teardown * 1e3, 3),
-        )
-        message = f"{why} The session has ended; reclaimed {held}."
-        ending = Ending(reason, message, held, True, stop if was_running else None, teardown, why)
-        if self.candidate is None:
-            self._owner.forget(self.number, ending)
-        else:
-            self._owner.count_candidate(self._station.device.info.id, ending)
-        if reason in (Reason.FAULT, Reason.DEVICE_RESET):
-            self._owner.after_fault()
-        self._answer(ending)
-        listener, self._listener = self._listener, None
-        if listener:
-            listener.released()
+        ending = cause.released(held, stopped - cause.at if running else None, self._watchdog.clock() - cause.at)
+        self._log_ending(ending, stopped - cause.at)
+        self._owner.released(self, ending)
+        self._listener.ended(ending)
+        self._listener.released()
 
     def _stop_work(self) -> None:
         """Running code still reads the arena's pages, so nothing is released before this returns."""
-        pause = 0.001
+        pause, failed = 0.001, False
         while True:
-            with self._lock:
-                if not self._working:
-                    return
-            if interrupt := self._interrupt:
-                interrupt()
-            with self._changed:
-                self._changed.wait_for(lambda: not self._working, pause)
+            try:
+                with self.driver_work("stopping a kernel", shielded=True):
+                    self.scope.stop_activities()
+            except Exception as error:  # If every try fails, the grace period ends in a restart.
+                if not failed:
+                    self._log.error("stop_failed", exc_info=error)
+                failed = True
+            if self._stopped.wait(pause):
+                return
             pause = min(pause * 1.3, 0.02)
+
+    def _release(self, held: Holdings) -> str:
+        """Why only a restart can finish it, if that is so."""
+        try:
+            with self.driver_work("releasing a session", held.buffer_bytes, shielded=True):
+                self._arena.close()
+        except Poisoned as error:
+            self._on(Event.POISON)
+            return str(error)
+        self._on(Event.RELEASE)
+        return ""
+
+    def _abandon(self, ending: Ending, trouble: str) -> None:
+        """The client is told first, unless it does not listen."""
+        restart = partial(self._owner.restart, self.number, trouble)
+        at_the_latest = self._watchdog.alarm(restart)
+        at_the_latest.set(_LEAST_GRACE)
+        self._listener.ended(ending)
+        at_the_latest.discard()
+        restart()
 
     def _answer_early(self) -> None:
         assert self._cause
-        reason, why, _ = self._cause
         held = self._arena.holdings()
         held = self._held or held  # Looked at second, since the release may have begun during the count.
-        if not self._running:
-            outlook = f"its {held} are being reclaimed."
-        else:
-            outlook = f"its code is still running, and its {held} are reclaimed when that ends"
-            if (grace := self._grace) is None:
-                outlook += "."
-            else:
-                outlook += f". If it does not within {format_seconds(grace)}, the daemon restarts to stop it."
-        self._answer(Ending(reason, f"{why} The session has ended; {outlook}", held, released=False, cause=why))
+        self._listener.ended(self._cause.unreleased(held, bool(self.running_code()), self._grace))
 
-    def _answer(self, ending: Ending) -> None:
-        with self._answer_lock:
-            if not self._answered and self._listener:
-                self._answered = True
-                self._listener.ended(ending)
+    def _discard_alarms(self) -> None:
+        self.scope.close()
+        for alarm in (self._idle_alarm, self._lifetime_alarm, self._answer_alarm, self._grace_alarm):
+            alarm.discard()
 
-    def _grace_expired(self) -> None:
-        assert self._cause
-        if running := self._running:
-            self._owner.restart(self.number, f"{running.what} could not be stopped.")
-        elif self._station.turns.busy or self._clock() - self._cause[2] < _RELEASE_PATIENCE:
-            # A driver call may be waiting behind another session's kernel, which has a deadline of its own.
-            self._grace_alarm.set(_RELEASE_PATIENCE)
-        else:
-            self._owner.restart(self.number, "a call to the device's driver never returned.")
+    def _log_ending(self, ending: Ending, stop_seconds: float) -> None:
+        say = self._log.debug if self.candidate is not None and ending.reason is Reason.CLOSE else self._log.info
+        say(
+            "session_ended" if self.candidate is None else "candidate_ended",
+            reason=ending.reason.value,
+            detail=ending.cause,
+            reclaimed=ending.held.as_dict(),
+            stop_ms=round(stop_seconds * 1e3, 3),
+            teardown_ms=round(ending.teardown_seconds * 1e3, 3),
+        )
 
 
-@dataclass(slots=True)
-class _Command:
-    """As a generator it would cost each command several times as much."""
+class Command(DriverWork):
+    """The activity that a session is WORKING on. So a driver call has a deadline without its caller asking for one."""
 
-    lifecycle: Lifecycle
+    __slots__ = ("_lifecycle",)
 
-    def __enter__(self) -> None:
-        self.lifecycle._work()
+    def __init__(self, lifecycle: Lifecycle, what: str, size: int) -> None:
+        super().__init__(lifecycle.scope, lifecycle.lent.silicon, what, size, shielded=True)
+        self._lifecycle = lifecycle
+
+    def __enter__(self) -> Self:
+        if not self._lifecycle._on(Event.BEGIN):
+            assert self._lifecycle.has_ended(), "a session works on one command at a time"
+            raise SessionEnded
+        return super().__enter__()
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         try:
             if isinstance(error, (Poisoned, DeviceLost)):
                 poisoned = isinstance(error, Poisoned)
-                self.lifecycle.end(Reason.FAULT if poisoned else Reason.DEVICE_RESET, str(error), poisoned=poisoned)
+                self._lifecycle.end(Reason.FAULT if poisoned else Reason.DEVICE_RESET, str(error), poisoned=poisoned)
                 raise SessionEnded from None
         finally:
-            self.lifecycle._rest()
+            self.scope.remove(self)
+            self._lifecycle._on(Event.FINISH)
 
 
 def _in_background(name: str, work: Callable[[], None]) -> None:

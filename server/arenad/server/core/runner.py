@@ -3,23 +3,24 @@
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from arenad.server import system
+from arenad.server.core.activities import CodeRun
 from arenad.server.core.arena import Arena, Slot
 from arenad.server.core.checks import check_seconds
 from arenad.server.core.device import HOST, Module, Outcome, Run
 from arenad.server.core.ending import Reason
 from arenad.server.core.errors import InvalidArgument, KernelFault, Poisoned, SessionEnded
 from arenad.server.core.kernels import Signature
-from arenad.server.core.lifecycle import Lifecycle, Station
+from arenad.server.core.lifecycle import Lifecycle
 from arenad.server.core.notes import InFlight
 from arenad.server.core.outbox import Outbox
 from arenad.server.core.policy import Timeouts
+from arenad.server.core.scopes import Activity
 from arenad.server.core.staged import Contents
-from arenad.server.core.turns import Turn
 from arenad.server.core.units import format_seconds
 
 T = TypeVar("T")
@@ -57,11 +58,6 @@ class Ready:
     timeout: float | None
     expected: float = 0
 
-    @property
-    def screens(self) -> bool:
-        """Whether the back end tries a copy of the kernel first. Most keep the protocol's default, and do not."""
-        return type(self.run).screen is not Run.screen
-
 
 @dataclass(frozen=True)
 class Setting:
@@ -83,11 +79,10 @@ def _combined(outcomes: Sequence[Outcome]) -> Outcome:
 
 
 class Runner:
-    def __init__(
-        self, station: Station, arena: Arena, lifecycle: Lifecycle, timeouts: Timeouts, outbox: Outbox
-    ) -> None:
-        self._info = station.device.info
-        self._turns = station.turns
+    def __init__(self, arena: Arena, lifecycle: Lifecycle, timeouts: Timeouts, outbox: Outbox) -> None:
+        self._info = lifecycle.lent.device.info
+        self._silicon = lifecycle.lent.silicon
+        self._turns = self._silicon.turns
         self._arena = arena
         self._lifecycle = lifecycle
         self._timeouts = timeouts
@@ -118,22 +113,31 @@ class Runner:
                 self._outbox.notice(self._info.clock_note)
         return Ready(run, loaded, what, note, self._within_reset_time(timeout or self._timeouts.launch))
 
-    def launch(self, runs: Sequence[Ready], outcomes: list[Outcome]) -> None:
+    def launch(self, runs: Sequence[Ready], outcomes: list[Outcome], command: Activity) -> None:
         """In order, with as few hand-overs as is fair."""
         waiting = deque(runs)
 
         def work() -> None:
             until = time.monotonic() + _LAUNCHING_SLICE
-            while waiting:
-                outcomes.append(self._answer_for(self._execute, self._screen(waiting.popleft())))
-                if time.monotonic() > until and self._turns.contended:
-                    return
+            with self._lifecycle.driver_work("launching a kernel") as activity:
+                while waiting:
+                    ready = self._answer_for(self._screen, waiting.popleft())
+                    outcomes.append(self._answer_for(self._execute, ready))
+                    if time.monotonic() > until:
+                        activity.renew()
+                        if self._turns.contended:
+                            return
 
         while waiting:
-            self._in_turn(work)
+            self._turns.run(work, command)
 
     def measure(
-        self, runs: Sequence[Ready], sample: Sample, steps: Sequence[Callable[[], None]], cores: frozenset[int]
+        self,
+        runs: Sequence[Ready],
+        sample: Sample,
+        steps: Sequence[Callable[[], None]],
+        cores: frozenset[int],
+        command: Activity,
     ) -> None:
         """`steps` come before each run, and are not timed."""
         self.check_cores(cores)
@@ -141,15 +145,16 @@ class Runner:
 
         def work() -> bool:
             nonlocal runs, screened
-            if not screened:
-                for step in steps:
-                    step()
-                runs, screened = list(map(self._screen, runs)), True
-            with self._turns.measuring(), self._pinned(cores):
-                until = time.monotonic() + _MEASURING_SLICE
-                return sample(lambda: self._time(runs, steps), lambda: time.monotonic() > until)
+            with self._lifecycle.driver_work("timing a kernel", self._arena.holdings().buffer_bytes) as activity:
+                if not screened:
+                    for step in steps:
+                        step()
+                    runs, screened = [self._answer_for(self._screen, ready) for ready in runs], True
+                with self._turns.measuring(activity), self._pinned(cores):
+                    until = time.monotonic() + _MEASURING_SLICE
+                    return sample(lambda: self._time(runs, steps, activity), lambda: time.monotonic() > until)
 
-        while not self._in_turn(work):
+        while not self._turns.run(work, command):
             pass
 
     def _within_reset_time(self, timeout: float | None) -> float | None:
@@ -161,16 +166,6 @@ class Runner:
             f"when a kernel runs for {format_seconds(limit)}. On Windows, the registry's TdrDelay sets that time."
         )
         return limit * _LONGEST_TIMEOUT
-
-    def _in_turn(self, work: Callable[[], T]) -> T:
-        # In place before the work can begin, so that the work's own interrupts nest inside it.
-        turns: list[Turn[T]] = []
-        outer = self._lifecycle.interrupt_with(lambda: self._turns.withdraw(turns[0]) if turns else None)
-        try:
-            turns.append(self._turns.submit(work))
-            return turns[0].result()
-        finally:
-            self._lifecycle.interrupt_with(outer)
 
     @contextmanager
     def _pinned(self, cores: frozenset[int]) -> Iterator[None]:
@@ -185,21 +180,19 @@ class Runner:
             system.allow_processors(self._turns.processors)
 
     def _screen(self, ready: Ready) -> Ready:
-        return self._answer_for(self._run_copy, ready) if ready.screens else ready
-
-    def _run_copy(self, ready: Ready) -> Ready:
-        def timed(stretch: float) -> AbstractContextManager[None]:
+        def timed(stretch: float) -> CodeRun:
             if ready.timeout and (limit := self._info.max_launch_seconds):
                 stretch = min(stretch, limit * _LONGEST_RUN / ready.timeout)
-            return self._lifecycle.running(ready.what, ready.note, ready.timeout, stretch=stretch)
+            return self._running(ready, stretch)
 
         screened = ready.run.screen(self._arena, timed, self._outbox.print)
         if screened.unguarded:
             self._outbox.notice(f"{ready.what} runs unguarded: {screened.unguarded}.")
         return replace(ready, expected=screened.seconds) if screened.seconds else ready
 
-    def _time(self, runs: Sequence[Ready], steps: Sequence[Callable[[], None]]) -> Outcome:
+    def _time(self, runs: Sequence[Ready], steps: Sequence[Callable[[], None]], activity: Activity) -> Outcome:
         for _ in range(_TRIES_FOR_A_SAMPLE):
+            activity.renew()
             for step in steps:
                 step()
             if not (outcome := _combined([self._answer_for(self._execute, ready) for ready in runs])).disturbed:
@@ -210,22 +203,21 @@ class Runner:
     def _execute(self, ready: Ready) -> Outcome:
         spare = _MODULE_ALLOWANCE - ready.loaded.module.memory_bytes
         room = self._arena.room + (spare if spare > 0 else 0)
-        self._lifecycle.begin_run(ready.what, ready.note, ready.timeout, 1, ready.expected)
-        try:
+        with self._running(ready, 1):
             return ready.run.execute(room, self._outbox.print)
-        finally:
-            self._lifecycle.end_run()
+
+    def _running(self, ready: Ready, stretch: float) -> CodeRun:
+        scope, stop = self._lifecycle.scope, ready.run.stop
+        return CodeRun(scope, self._silicon, ready.what, ready.note, stop, ready.timeout, stretch, ready.expected)
 
     def _answer_for(self, work: Callable[[Ready], T], ready: Ready) -> T:
-        """The session's end stops the code, the code's fault ends the session, and what it takes is charged."""
-        lifecycle, loaded = self._lifecycle, ready.loaded
-        outer = lifecycle.interrupt_with(ready.run.stop)
+        """The code's fault ends the session, and what it takes is charged."""
+        loaded = ready.loaded
         try:
             return work(ready)
         except (KernelFault, Poisoned) as fault:
-            lifecycle.end(Reason.FAULT, f"{ready.what} {fault}", poisoned=isinstance(fault, Poisoned))
+            self._lifecycle.end(Reason.FAULT, f"{ready.what} {fault}", poisoned=isinstance(fault, Poisoned))
             raise SessionEnded from None
         finally:
-            lifecycle.interrupt_with(outer)
             if (size := chargeable(loaded.module.memory_bytes)) != loaded.slot.size:
                 loaded.arena.resize(loaded.slot, size)

@@ -10,13 +10,14 @@ from structlog.typing import FilteringBoundLogger
 from arenad.server.core.arena import Arena, Kind, Slot
 from arenad.server.core.checks import check_dialect, check_launch, check_size, check_source, shorter
 from arenad.server.core.device import Buffer, Build, Outcome, Patience, Queue, Value
-from arenad.server.core.ending import Reason
+from arenad.server.core.ending import Listener, Reason
 from arenad.server.core.errors import DeviceLost, InvalidArgument, NoRoom, Poisoned, QuotaExceeded, SessionEnded
 from arenad.server.core.kernels import BufferArgument, Launch, Resources, Signature, Source
-from arenad.server.core.lifecycle import Lifecycle, Listener, Station
+from arenad.server.core.lifecycle import Lifecycle, State
 from arenad.server.core.outbox import Outbox
 from arenad.server.core.policy import Limits, Timeouts
 from arenad.server.core.runner import Loaded, Ready, Runner, Sample, Setting, chargeable
+from arenad.server.core.scopes import Activity
 from arenad.server.core.staged import Contents, Staged
 from arenad.server.core.units import format_bytes, quote
 
@@ -25,44 +26,51 @@ _FRAMING_ALLOWANCE = 1 << 20
 
 
 class Session:
+    queue: Queue  # from `open` on
+
     def __init__(
         self,
-        number: int,
         peer: str,
-        station: Station,
-        queue: Queue,
         arena: Arena,
         lifecycle: Lifecycle,
         limits: Limits,
         timeouts: Timeouts,
         log: FilteringBoundLogger,
     ) -> None:
-        self.number = number
+        self.number = lifecycle.number
         self.peer = peer
-        self.device = station.device
+        self.device = lifecycle.lent.device
         self.arena = arena
         self.lifecycle = lifecycle
         self.timeouts = timeouts
-        self._station = station
-        self._turns = station.turns
-        self.queue = queue
         self.limits = limits
+        self._turns = lifecycle.lent.silicon.turns
         self._buffers: dict[int, tuple[Buffer, Slot]] = {}
         self._variables: dict[int, tuple[Buffer, Loaded]] = {}
         self._modules: dict[int, Loaded] = {}
         self._log = log
-        self._usual_patience = Patience(timeouts.compile, lifecycle.interruptible)
         self.outbox = Outbox(log)
-        self._runner = Runner(station, arena, lifecycle, timeouts, self.outbox)
+        self._runner = Runner(arena, lifecycle, timeouts, self.outbox)
+
+    def open(self) -> None:
+        with self.lifecycle.opening(), self.arena.reserve(Kind.QUEUE) as slot:
+            self.queue = slot.fill(self.device.open_queue())
 
     def nest(self, candidate: int, listener: Listener) -> "Session":
-        """Inside a command: a session for one candidate, with a child arena. See `Lifecycle.enclosing`."""
-        with self._child_arena() as arena, arena.reserve(Kind.QUEUE) as slot:
-            queue = slot.fill(self.device.open_queue())
-        lifecycle = self.lifecycle.nest(candidate, arena, listener)
-        return Session(
-            self.number, self.peer, self._station, queue, arena, lifecycle, self.limits, self.timeouts, self._log
-        )
+        """Inside a command that lasts until it is released: an open session for one candidate, with a child arena."""
+        with self._child_arena() as arena:
+            lifecycle = self.lifecycle.nest(candidate, arena, listener)
+            nested = Session(self.peer, arena, lifecycle, self.limits, self.timeouts, self._log)
+            nested.open()
+        return nested
+
+    @property
+    def state(self) -> str:
+        """As `SessionStatus.state` has it."""
+        lifecycle = self.lifecycle
+        if lifecycle.has_ended():
+            return "ending"
+        return "running" if lifecycle.running_code() else "idle" if lifecycle.state is State.IDLE else "working"
 
     def end_if_device_lost(self) -> None:
         """Any thread may call this. A sweep has nothing on the device but what its candidate has, and goes on."""
@@ -75,7 +83,7 @@ class Session:
     # ---- Buffers ----
 
     def allocate(self, handle: int, size: int, *, on_host: bool = False) -> None:
-        with self.lifecycle.command():
+        with self.lifecycle.command("allocating a buffer", size) as command:
             self._check_unused(handle)
             with self.arena.reserve(Kind.BUFFER, size) as slot:
                 if size > (most := self.device.info.max_buffer_bytes):
@@ -83,13 +91,13 @@ class Session:
                         f"a {format_bytes(size)} buffer is larger than the {format_bytes(most)} that "
                         f"{self.device.info.id} allows for one. Split it."
                     )
-                with self._turns.copying(self.lifecycle.has_ended):
+                with self._turns.copying(command):
                     self._buffers[handle] = slot.fill(Staged(size) if on_host else self.queue.allocate(size)), slot
 
     def write(self, handle: int, offset: int, data: bytes | memoryview) -> None:
-        with self.lifecycle.command():
+        with self.lifecycle.command("writing to a buffer", len(data)) as command:
             buffer = self._buffer(handle, offset, len(data))
-            with self._turns.copying(self.lifecycle.has_ended):
+            with self._turns.copying(command):
                 buffer.write(offset, data)
 
     def read(self, handle: int, offset: int, size: int, piece: int) -> Iterator[bytes]:
@@ -97,7 +105,7 @@ class Session:
         with self.lifecycle.command():
             buffer = self._buffer(handle, offset, size)
         for start in range(offset, offset + size, piece):
-            with self.lifecycle.command(), self._turns.copying(self.lifecycle.has_ended):
+            with self.lifecycle.command("reading a buffer", min(piece, size)) as command, self._turns.copying(command):
                 data = buffer.read(start, min(piece, offset + size - start))
             yield data
 
@@ -108,17 +116,17 @@ class Session:
         return self._buffer(handle, offset, size).read(offset, size)
 
     def fill(self, handle: int, pattern: bytes) -> None:
-        with self.lifecycle.command():
+        with self.lifecycle.command("filling a buffer", self._size_of(handle)) as command:
             buffer = self._buffer(handle)
             if not pattern or buffer.size % len(pattern):
                 raise InvalidArgument(f"a pattern of {len(pattern)} bytes does not tile a buffer of {buffer.size}.")
-            with self._turns.copying(self.lifecycle.has_ended):
+            with self._turns.copying(command):
                 buffer.fill(pattern)
 
     def restore(self, handle: int, original: Contents) -> None:
-        with self.lifecycle.command():
+        with self.lifecycle.command("writing to a buffer", original.size) as command:
             buffer = self._buffer(handle, 0, original.size)
-            with self._turns.copying(self.lifecycle.has_ended):
+            with self._turns.copying(command):
                 original.copy_to(buffer)
 
     def staged(self, handle: int) -> Staged:
@@ -137,7 +145,7 @@ class Session:
             raise QuotaExceeded(f"each candidate needs its own copy of the arguments, and {error}") from None
 
     def free(self, handle: int) -> None:
-        with self.lifecycle.command():
+        with self.lifecycle.command("freeing a buffer", self._size_of(handle)):
             self._buffer(handle)
             if not self._variables.pop(handle, None):
                 self.arena.release(self._buffers.pop(handle)[1])
@@ -150,6 +158,9 @@ class Session:
             raise InvalidArgument(f"{size} bytes at offset {offset} do not fit in a buffer of {buffer.size} bytes.")
         return buffer
 
+    def _size_of(self, handle: int) -> int:
+        return found[0].size if (found := self._buffers.get(handle)) else 0
+
     def _check_unused(self, handle: int) -> None:
         if not handle or handle in self._buffers or handle in self._variables or handle in self._modules:
             raise InvalidArgument(f"{handle} cannot be a new handle. Choose a number, not 0, that is not in use.")
@@ -157,13 +168,13 @@ class Session:
     # ---- Modules ----
 
     def compile(self, handle: int, source: Source, timeout: float | None = None) -> Build:
-        return self._install(handle, lambda: self.build(source, self.patience(timeout)))
+        return self._install(handle, lambda command: self.build(source, self.patience(command, timeout)))
 
     def load(self, handle: int, binary: bytes) -> Build:
-        return self._install(handle, lambda: self.build(binary, self._usual_patience))
+        return self._install(handle, lambda command: self.build(binary, self.patience(command)))
 
     def install(self, handle: int, build: Build) -> None:
-        self._install(handle, lambda: build)
+        self._install(handle, lambda _command: build)
 
     def build(self, code: Source | bytes, patience: Patience) -> Build:
         """Takes nothing of the arena, so any thread may call it."""
@@ -175,7 +186,7 @@ class Session:
         return self.device.compile(code, patience)
 
     def unload(self, handle: int) -> None:
-        with self.lifecycle.command():
+        with self.lifecycle.command("unloading a module"):
             loaded = self._module(handle)
             self._variables = {key: found for key, found in self._variables.items() if found[1] is not loaded}
             self._modules.pop(handle).arena.close()
@@ -209,19 +220,19 @@ class Session:
                     f"and {format_bytes(binary)} for a binary (limits.binary_size). Shrink it, or raise the limit."
                 )
 
-    def _install(self, handle: int, make: Callable[[], Build]) -> Build:
+    def _install(self, handle: int, make: Callable[[Activity], Build]) -> Build:
         """Each module has a child arena, so that its files go when it does."""
-        with self.lifecycle.command(), self._child_arena() as arena:
+        with self.lifecycle.command("loading a module") as command, self._child_arena() as arena:
             self._check_unused(handle)
             with arena.reserve(Kind.MODULE) as trial:  # Refuses at once, before the time that a compile takes.
                 arena.release(trial)
-            build = make()
+            build = make(command)
             with arena.reserve(Kind.MODULE, chargeable(build.static_bytes)) as slot:
-                with self._turns.copying(self.lifecycle.has_ended):
+                with self._turns.copying(command):
                     module = slot.fill(self.queue.load(build, arena))
                 loaded = Loaded(module, dict(build.kernels), arena, slot)
             if run := module.initializer():
-                self._runner.launch([self._runner.ready(run, loaded, "the module's constructor", None)], [])
+                self._runner.launch([self._runner.ready(run, loaded, "the module's constructor", None)], [], command)
             self._modules[handle] = loaded
         return build
 
@@ -242,20 +253,21 @@ class Session:
             raise InvalidArgument(f"this session has no module {handle}: it was unloaded, or never loaded here.")
         return self._modules[handle]
 
-    def patience(self, asked: float | None = None) -> Patience:
-        return Patience(shorter("the compile timeout", asked, self.timeouts.compile), self.lifecycle.interruptible)
+    def patience(self, waiter: Activity, asked: float | None = None) -> Patience:
+        return Patience(shorter("the compile timeout", asked, self.timeouts.compile), waiter.waiting)
 
     # ---- Running ----
 
     def launch(self, launches: Sequence[Launch], outcomes: list[Outcome]) -> None:
         """Runs them in order. If one fails, `outcomes` has those before it."""
-        with self.lifecycle.command():
+        with self.lifecycle.command("preparing a launch") as command:
             waiting: list[Ready] = []
+            patience = self.patience(command)
             try:
                 for launch in launches:
-                    waiting.append(self._prepare(launch))
+                    waiting.append(self._prepare(launch, patience))
             finally:  # Those before a refused one still run.
-                self._runner.launch(waiting, outcomes)
+                self._runner.launch(waiting, outcomes, command)
 
     def measure(self, launch: Launch, sample: Sample, setting: Setting) -> None:
         """Calls `sample` on a quiet device until it returns true."""
@@ -263,22 +275,22 @@ class Session:
 
     def measure_together(self, launches: Sequence[Launch], sample: Sample, setting: Setting) -> None:
         """One run makes them all in order, and its time is the sum of theirs."""
-        with self.lifecycle.command():
-            ready = list(map(self._prepare, launches))
+        with self.lifecycle.command("preparing a launch") as command:
+            ready = [self._prepare(launch, self.patience(command)) for launch in launches]
             steps: list[Callable[[], None]] = [
                 partial(original.copy_to, self._buffer(handle)) for handle, original in setting.restore.items()
             ]
             with self._child_arena() as scratch:
                 if setting.flush_cache:
-                    steps.append(partial(self._cache_sized(scratch).fill, b"\xa5"))
-                self._runner.measure(ready, sample, steps, setting.cores)
+                    steps.append(partial(self._cache_sized(scratch, command).fill, b"\xa5"))
+                self._runner.measure(ready, sample, steps, setting.cores, command)
             scratch.close()
 
-    def _cache_sized(self, arena: Arena) -> Buffer:
+    def _cache_sized(self, arena: Arena, command: Activity) -> Buffer:
         """Twice the cache, since no cache evicts in perfect order."""
         size = 2 * (self.device.info.cache_bytes or _UNKNOWN_CACHE_BYTES)
         try:
-            with arena.reserve(Kind.SCRATCH, size) as slot, self._turns.copying(self.lifecycle.has_ended):
+            with arena.reserve(Kind.SCRATCH, size) as slot, self._turns.copying(command):
                 return slot.fill(self.queue.allocate(size))
         except QuotaExceeded as error:
             raise NoRoom(f"flushing the cache takes a buffer, and {error}") from None
@@ -288,7 +300,7 @@ class Session:
         self._runner.check_timeout(timeout)
         self._runner.check_cores(cores)
 
-    def _prepare(self, launch: Launch) -> Ready:
+    def _prepare(self, launch: Launch, patience: Patience) -> Ready:
         if self.lifecycle.has_ended():
             raise SessionEnded
         loaded = self._module(launch.module)
@@ -302,7 +314,7 @@ class Session:
                     "a buffer on the host is only for a sweep's candidates. Allocate one on the device."
                 )
             values.append(value)
-        run = loaded.module.prepare(launch, values, self._usual_patience)
+        run = loaded.module.prepare(launch, values, patience)
         return self._runner.ready(run, loaded, f"kernel {quote(launch.kernel)}", launch.timeout)
 
 

@@ -7,24 +7,30 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
+from typing import TypeVar
 
 from structlog.typing import FilteringBoundLogger
 
+from arenad.server.core.activities import DriverWork
 from arenad.server.core.arena import Arena, Kind
 from arenad.server.core.checks import shorter
 from arenad.server.core.device import HOST, Device
-from arenad.server.core.ending import Ending, Reason
+from arenad.server.core.ending import Ending, Listener, Reason
 from arenad.server.core.errors import InvalidArgument, Poisoned, ServerBusy, ServerUnavailable
-from arenad.server.core.lifecycle import Lifecycle, Listener, Station
+from arenad.server.core.lifecycle import Lifecycle
 from arenad.server.core.notes import Notebook
 from arenad.server.core.observer import Observer
 from arenad.server.core.policy import Limits, Timeouts, bytes_of
 from arenad.server.core.quota import Quota
 from arenad.server.core.refusals import Refusals
+from arenad.server.core.scopes import Scope
 from arenad.server.core.session import Session
-from arenad.server.core.turns import Hush, Turns
+from arenad.server.core.silicon import LentDevice, Silicon
+from arenad.server.core.turns import Quieten, Turns
 from arenad.server.core.units import quote
 from arenad.server.core.watchdog import Watchdog
+
+T = TypeVar("T")
 
 _REMEMBERED_ENDINGS = 1024
 
@@ -40,11 +46,11 @@ class Sessions:
         log: FilteringBoundLogger,
         on_restart: Callable[[str], None],
         observer: Observer | None = None,
-        hush_host: Hush = nullcontext,
+        quieten_host: Quieten = nullcontext,
     ) -> None:
         """`on_restart` is told why the process must be replaced. It must not block.
 
-        `hush_host` keeps the daemon's other processes off the processors, while a CPU device is timed.
+        `quieten_host` keeps the daemon's other processes off the processors, while a CPU device is timed.
         """
         self.limits = limits
         self._timeouts = timeouts
@@ -54,20 +60,22 @@ class Sessions:
         self.observer = observer = observer or Observer()
         self.refusals = Refusals(observer, watchdog.clock, log)
 
-        silicon = {device.info.silicon for device in devices}
-        lanes = {
-            name: (
-                Turns(name, partial(observer.waited, name), hush_host if name == HOST else nullcontext),
+        silicon = {
+            name: Silicon(
+                Turns(name, partial(observer.waited, name), quieten_host if name == HOST else nullcontext),
                 notebook.new_note(),
+                watchdog.clock,
             )
-            for name in silicon
+            for name in {device.info.silicon for device in devices}
         }
-        self.stations = {device.info.id: Station(device, *lanes[device.info.silicon]) for device in devices}
+        self.devices = {device.info.id: device for device in devices}
+        self._lent = {device.info.id: LentDevice(device, silicon[device.info.silicon]) for device in devices}
+        self._scope = Scope(watchdog, lambda activity: on_restart(str(activity)))  # for work that is no session's
         self._pools, self._all_buffers, self._all_modules = self._shared_quotas()
 
         self._changed = threading.Condition(threading.Lock())  # guards all of the below
         self._numbers = itertools.count(1)
-        self._open: dict[int, Session | None] = {}  # None while it is being opened
+        self._open: dict[int, Session | None] = {}  # None while it is being made
         self._holders: dict[int, str] = {}
         self._endings: OrderedDict[int, Ending] = OrderedDict()
         self._reasons: Counter[str] = Counter()
@@ -95,9 +103,8 @@ class Sessions:
         idle: float | None = None,
         holder: str = "",
     ) -> Session:
-        if device not in self.stations:
-            raise InvalidArgument(f"there is no device {quote(device)}. This daemon has {', '.join(self.stations)}.")
-        station = self.stations[device]
+        if not (lent := self._lent.get(device)):
+            raise InvalidArgument(f"there is no device {quote(device)}. This daemon has {', '.join(self.devices)}.")
         timeouts = replace(
             self._timeouts,
             session=shorter("the lifetime", lifetime, self._timeouts.session),
@@ -109,29 +116,43 @@ class Sessions:
             self.observer.refused("sessions" if isinstance(refusal, ServerBusy) else "stopping")
             raise
         log = self._log.bind(session=number, peer=peer, holder=holder, device=device)
-        arena = self._new_arena(station.device, log)
+        arena = self._new_arena(lent.device, log)
+        lifecycle = Lifecycle(number, lent, arena, timeouts, self._watchdog, self, listener, log)
+        session = Session(peer, arena, lifecycle, self.limits, timeouts, log)
+        with self._changed:
+            self._open[number], self._holders[number] = session, holder
+            final = self._final
+        if final:
+            lifecycle.end(*final)
         try:
-            with arena.reserve(Kind.QUEUE) as slot:
-                queue = slot.fill(station.device.open_queue())
-        except BaseException as error:
+            session.open()
+        except Exception as error:
             with self._changed:
-                del self._open[number]
+                del self._open[number], self._holders[number]
                 self._changed.notify_all()
             if isinstance(error, Poisoned):
                 self._on_restart(str(error))
                 raise ServerUnavailable(f"the daemon is restarting: {error}") from None
             raise
-        lifecycle = Lifecycle(number, station, arena, timeouts, self._watchdog, self, listener, log)
-        session = Session(number, peer, station, queue, arena, lifecycle, self.limits, timeouts, log)
-        with self._changed:
-            self._open[number], self._holders[number] = session, holder
-            final = self._final
         log.info("session_opened")
         self.observer.opened(device)
-        lifecycle.start()
-        if final:
-            lifecycle.end(*final)
         return session
+
+    def ask(self, device: str, question: Callable[[Device], T], *, in_turn: bool = False) -> T:
+        """For calls to a driver that are no session's. If one hangs, the daemon restarts."""
+        lent = self._lent[device]
+
+        def watched() -> DriverWork:
+            return DriverWork(self._scope, lent.silicon, f"looking after {device}")
+
+        def work() -> T:
+            with watched():
+                return question(lent.device)
+
+        if not in_turn:
+            return work()
+        with watched() as waiter:
+            return lent.silicon.turns.run(work, waiter)
 
     def current(self) -> list[Session]:
         with self._changed:
@@ -147,7 +168,7 @@ class Sessions:
 
     def held_by_drivers(self) -> dict[str, int]:
         """The process's memory on each device whose driver counts it."""
-        held = {name: station.device.held_memory() for name, station in self.stations.items()}
+        held = {name: self.ask(name, lambda device: device.held_memory()) for name in self.devices}
         return {name: size for name, size in held.items() if size is not None}
 
     def explain(self, number: int) -> Ending | None:
@@ -184,14 +205,24 @@ class Sessions:
 
     def stop(self) -> None:
         """Ends the devices' threads, once their queues are empty."""
-        for station in self.stations.values():
-            station.turns.stop()
+        for lent in self._lent.values():
+            lent.silicon.turns.stop()
 
-    def forget(self, number: int, ending: Ending) -> None:
-        with self._changed:
-            session = self._open[number]
-        if session:  # Counted first, so that whoever sees it gone finds it in the figures.
-            self.observer.released(session.device.info.id, ending)
+    def released(self, lifecycle: Lifecycle, ending: Ending) -> None:
+        device = lifecycle.lent.device.info.id
+        if lifecycle.candidate is None:
+            self.observer.released(device, ending)  # first, so that whoever sees it gone finds it in the figures
+            self._forget(lifecycle.number, ending)
+        else:
+            self.observer.candidate_released(device, ending)
+        if ending.reason in (Reason.FAULT, Reason.DEVICE_RESET):  # That may have cost others their device.
+            for session in self.current():
+                session.end_if_device_lost()
+
+    def restart(self, number: int, why: str) -> None:
+        self._on_restart(f"in session {number}, {why}")
+
+    def _forget(self, number: int, ending: Ending) -> None:
         with self._changed:
             del self._open[number], self._holders[number]
             self._reasons[ending.reason.value] += 1
@@ -199,16 +230,6 @@ class Sessions:
             if len(self._endings) > _REMEMBERED_ENDINGS:
                 self._endings.popitem(last=False)
             self._changed.notify_all()
-
-    def count_candidate(self, device: str, ending: Ending) -> None:
-        self.observer.candidate_released(device, ending)
-
-    def after_fault(self) -> None:
-        for session in self.current():
-            session.end_if_device_lost()
-
-    def restart(self, number: int, why: str) -> None:
-        self._on_restart(f"in session {number}, {why}")
 
     def _admit(self) -> int:
         with self._changed:
@@ -224,7 +245,7 @@ class Sessions:
             return number
 
     def _shared_quotas(self) -> tuple[dict[str, Quota], Quota, Quota]:
-        limits, infos = self.limits, [station.device.info for station in self.stations.values()]
+        limits, infos = self.limits, [device.info for device in self.devices.values()]
         pools = {
             pool: Quota.of_memory(
                 bytes_of(limits.device_memory, max(info.memory_bytes for info in infos if info.memory_pool == pool)),

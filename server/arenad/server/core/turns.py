@@ -5,14 +5,17 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from queue import SimpleQueue
 from typing import Generic, TypeVar, cast
 
 from arenad.server import system
 from arenad.server.core.errors import SessionEnded
+from arenad.server.core.scopes import Activity
 
 T = TypeVar("T")
-Hush = Callable[[], AbstractContextManager[object]]
+Quieten = Callable[[], AbstractContextManager[object]]
+"""Keeps the daemon's other processes off the silicon, for as long as the block lasts."""
 
 
 class Turn(Generic[T]):
@@ -54,10 +57,10 @@ class Turns:
     """
 
     def __init__(
-        self, name: str, on_wait: Callable[[float], None] = lambda seconds: None, hush: Hush = nullcontext
+        self, name: str, on_wait: Callable[[float], None] = lambda seconds: None, quieten: Quieten = nullcontext
     ) -> None:
         self.processors = system.allowed_processors()  # as they are when no measurement has narrowed them
-        self._hush = hush
+        self._quieten = quieten
         self._on_wait = on_wait
         self._lock = threading.Lock()  # guards all of the below
         self._gate = threading.Condition(self._lock)
@@ -67,7 +70,6 @@ class Turns:
         self._held_back = 0
         self._stopped = False
         self._asleep = False  # The thread waits for _bell, and whoever clears this rings it.
-        self.busy = False
         self._bell: SimpleQueue[None] = SimpleQueue()  # A Condition would cost every launch more.
         threading.Thread(target=self._serve, name=f"device {name}", daemon=True).start()
 
@@ -75,34 +77,27 @@ class Turns:
     def contended(self) -> bool:
         return bool(self._queue or self._held_back)
 
-    def submit(self, work: Callable[[], T]) -> Turn[T]:
-        turn = Turn(work)
-        with self._lock:
-            self._queue.append(cast(Turn[object], turn))
-            self._wake()
-        return turn
-
-    def withdraw(self, turn: Turn[T]) -> None:
-        """Takes work out of the queue, unless it has begun, and wakes whoever waits for it."""
-        with self._lock:
-            if turn in self._queue:
-                self._queue.remove(cast(Turn[object], turn))
-                turn.abandon()
+    def run(self, work: Callable[[], T], waiter: Activity) -> T:
+        """Waits for its turn, and for its end. If the waiter's scope is cancelled first, it never begins."""
+        turn = cast(Turn[object], Turn(work))
+        with waiter.waiting(partial(self._withdraw, turn)):
+            with self._lock:
+                self._queue.append(turn)
+                self._wake()
+            return cast(T, turn.result())
 
     @contextmanager
-    def copying(self, ended: Callable[[], bool]) -> Iterator[None]:
-        """Waits for a measurement under way, but not past the end of the session that asks."""
+    def copying(self, waiter: Activity) -> Iterator[None]:
+        """Waits for a measurement under way."""
         with self._lock:
-            self._held_back += 1
-            try:
-                while self._measuring:
-                    if ended():
-                        raise SessionEnded
-                    self._gate.wait(0.01)
-                self._copying += 1
-            finally:
-                self._held_back -= 1
-                self._gate.notify_all()
+            if self._measuring:
+                self._held_back += 1
+                try:
+                    self._wait_for(lambda: not self._measuring, waiter)
+                finally:
+                    self._held_back -= 1
+                    self._gate.notify_all()
+            self._copying += 1
         try:
             yield
         finally:
@@ -111,14 +106,14 @@ class Turns:
                 self._gate.notify_all()
 
     @contextmanager
-    def measuring(self) -> Iterator[None]:
+    def measuring(self, waiter: Activity) -> Iterator[None]:
         """Keeps copies out. Only for work that has the turn."""
-        with self._lock:
-            self._gate.wait_for(lambda: not self._held_back)  # or back-to-back measurements would starve them
-            self._measuring = True
-            self._gate.wait_for(lambda: not self._copying)
         try:
-            with self._hush():
+            with self._lock:
+                self._wait_for(lambda: not self._held_back, waiter)  # or back-to-back measurements would starve them
+                self._measuring = True
+                self._wait_for(lambda: not self._copying, waiter)
+            with self._quieten():
                 yield
         finally:
             with self._lock:
@@ -129,6 +124,24 @@ class Turns:
         with self._lock:
             self._stopped = True
             self._wake()
+
+    def _withdraw(self, turn: Turn[object]) -> None:
+        with self._lock:
+            if turn in self._queue:
+                self._queue.remove(turn)
+                turn.abandon()
+
+    def _wait_for(self, condition: Callable[[], bool], waiter: Activity) -> None:
+        """With the lock held."""
+        if not condition():
+            with waiter.waiting(self._notify):
+                self._gate.wait_for(lambda: condition() or waiter.scope.cancelled)
+            if not condition():
+                raise SessionEnded
+
+    def _notify(self) -> None:
+        with self._lock:
+            self._gate.notify_all()
 
     def _wake(self) -> None:
         if self._asleep:
@@ -145,8 +158,7 @@ class Turns:
     def _next(self) -> Turn[object] | None:
         while True:
             with self._lock:
-                self.busy = bool(self._queue)
-                if self.busy:
+                if self._queue:
                     return self._queue.popleft()
                 if self._stopped:
                     return None

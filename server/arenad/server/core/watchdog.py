@@ -21,6 +21,11 @@ class Alarm:
         """Rings once, so long from now. None disarms it."""
         self._watchdog.schedule(self, seconds)
 
+    def bring_forward(self, seconds: float) -> None:
+        """Rings once, so long from now at the latest."""
+        if seconds < math.inf:
+            self._watchdog.schedule(self, seconds, only_sooner=True)
+
     def discard(self) -> None:
         """Disarms it for good, and lets go of the callback."""
         self._watchdog.discard(self)
@@ -53,9 +58,12 @@ class Watchdog:
     def alarm(self, callback: Callable[[], object]) -> Alarm:
         return Alarm(self, callback)
 
-    def schedule(self, alarm: Alarm, seconds: float | None) -> None:
+    def schedule(self, alarm: Alarm, seconds: float | None, *, only_sooner: bool = False) -> None:
         with self._lock:
-            alarm.due = math.inf if seconds is None or alarm.callback is None else self.clock() + seconds
+            due = math.inf if seconds is None or alarm.callback is None else self.clock() + seconds
+            if only_sooner and alarm.due <= due:
+                return
+            alarm.due = due
             if alarm.due < alarm.queued:
                 self._queue(alarm)
                 if self._heap[0][2] is alarm:

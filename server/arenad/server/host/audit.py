@@ -60,8 +60,8 @@ class Audit:
         self._muted: set[str] = set()  # figures for which a restart did not help
         self._log = log
         self._baseline = dict(self._measure())
-        self._devices = {name: station.device for name, station in sessions.stations.items()}
-        self._free = {name: device.free_memory() for name, device in self._devices.items()}
+        self._devices = sessions.devices
+        self._free = {name: self._free_memory(name) for name in self._devices}
         self._seen = 0  # sessions opened by the time of the last idle check
 
     def check(self) -> tuple[str, str] | None:
@@ -76,8 +76,8 @@ class Audit:
         over = self._over(idle)
         if over:
             self._log.warning("audit_drift", growth=over, action="renewing the devices' contexts")
-            for device in self._devices.values():
-                device.renew()
+            for name in self._devices:
+                self._sessions.ask(name, lambda device: device.renew())
             over = self._over(idle)
         if idle:
             if self._sessions.opened != opened:
@@ -137,18 +137,21 @@ class Audit:
         return figure == "rss" and growth > 0.2 * system.memory_bytes()
 
     def _shrink(self) -> None:
-        for station in self._sessions.stations.values():
-            station.turns.submit(station.device.trim).result()
+        for name in self._devices:
+            self._sessions.ask(name, lambda device: device.trim(), in_turn=True)
         gc.collect()
         system.trim_heap()
 
     def _check_devices(self) -> None:
         """Other processes move these figures too, so they never cause a restart."""
-        for name, device in self._devices.items():
-            before, free, limit = self._free[name], device.free_memory(), self._limit(name)
+        for name in self._devices:
+            before, free, limit = self._free[name], self._free_memory(name), self._limit(name)
             if free is not None and before is not None and limit is not None and before - free > limit:
                 self._log.warning("device_memory_fell", device=name, free_before=before, free=free)
                 self._free[name] = free
+
+    def _free_memory(self, name: str) -> int | None:
+        return self._sessions.ask(name, lambda device: device.free_memory())
 
     def _accounted_for(self) -> Figures:
         """Generously, what the open sessions explain."""

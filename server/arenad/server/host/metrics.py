@@ -91,7 +91,7 @@ class _Present(Collector):
 
     def collect(self) -> Iterator[Metric]:
         sessions = self._sessions
-        held: dict[str, list[Holdings]] = {device: [] for device in sessions.stations}
+        held: dict[str, list[Holdings]] = {device: [] for device in sessions.devices}
         for session in sessions.current():
             held[session.device.info.id].append(session.arena.holdings())
         totals = {device: Holdings.total(each) for device, each in held.items()}

@@ -1,6 +1,7 @@
 """Tries candidates one after another on the same inputs. One that hangs or crashes costs only itself."""
 
 import contextlib
+import itertools
 import math
 import os
 import statistics
@@ -16,14 +17,14 @@ from arenad.server.core.device import Build
 from arenad.server.core.ending import Ending, Reason
 from arenad.server.core.errors import DeviceLost, LaunchError, NoRoom, Refusal, SessionEnded
 from arenad.server.core.kernels import BufferArgument
+from arenad.server.core.scopes import Activity
 from arenad.server.core.session import Session
 from arenad.server.measure.ahead import Ahead
 from arenad.server.measure.candidates import Candidate, Plan, Status, Verdict
 from arenad.server.measure.trial import Trial
+from arenad.v1.blame import MOST_ATTEMPTS, Blame, blame
 
-_BLAMED = {Reason.LAUNCH_TIMEOUT: Status.TIMEOUT, Reason.FAULT: Status.CRASH}
-# For a candidate whose GPU was reset under it by another session's fault.
-_ATTEMPTS = 3
+_BLAMED = (Blame.TIMEOUT, Blame.CRASH)
 _MOST_THREADS = 32
 
 
@@ -70,16 +71,16 @@ class Sweep:
         while len(self._waiting) > leaving:
             if why := self._refusal():  # This is a safe point: the client goes on with the next daemon.
                 lifecycle.end(Reason.RESTART, why)
-            with lifecycle.command():
-                verdict = self._judge(*self._waiting.popleft())
+            with lifecycle.command("trying a candidate") as command:
+                verdict = self._judge(*self._waiting.popleft(), command)
             if verdict:
                 if verdict.timing:
                     self._best = min(self._best, statistics.median(verdict.timing.seconds))
                 yield verdict
 
-    def _judge(self, candidate: Candidate, building: Future[tuple[Build, float]]) -> Verdict | None:
+    def _judge(self, candidate: Candidate, building: Future[tuple[Build, float]], command: Activity) -> Verdict | None:
         """None if the client has been told already."""
-        with self._session.lifecycle.interruptible(self._ahead.call_off):
+        with command.waiting():
             failure = building.exception()
         if isinstance(failure, Refusal):
             status = Status.LAUNCH_ERROR if isinstance(failure, LaunchError) else Status.COMPILE_ERROR
@@ -89,15 +90,18 @@ class Sweep:
         build, seconds = building.result()
         start = Verdict(candidate.index, Status.LAUNCH_ERROR, log=build.log, compile_seconds=seconds)
         hopeless = self._best * candidate.give_up_factor if candidate.give_up_factor else math.inf
-        for _ in range(_ATTEMPTS):
+        for attempts in itertools.count(1):
             try:
-                attempt = _Attempt(self._session, self.plan, candidate, start, self._tell_now)
-            except Refusal as refusal:  # The driver gave it no queue.
-                return replace(start, status=Status.ERROR, message=str(refusal))
-            verdict, reason = attempt.run(build, hopeless)
-            if reason is not Reason.DEVICE_RESET:
+                with command.waiting():
+                    attempt = _Attempt(self._session, self.plan, candidate, start, self._tell_now)
+                    ending = attempt.run(build, hopeless)
+            except (Refusal, OSError) as error:  # The driver gave it no queue.
+                return replace(start, status=Status.ERROR, message=str(error))
+            if self._session.lifecycle.has_ended():
+                raise SessionEnded
+            if ending.reason is Reason.CLOSE or blame(ending.reason.value, attempts) is not Blame.RETRY:
                 break
-        return verdict
+        return None if attempt.told else attempt.verdict(ending)
 
 
 class _Attempt:
@@ -106,32 +110,27 @@ class _Attempt:
     def __init__(
         self, sweep: Session, plan: Plan, candidate: Candidate, start: Verdict, tell_now: Callable[[Verdict], None]
     ) -> None:
+        self.told = False
         self._sweep = sweep
         self._tell_now = tell_now
         self._released = threading.Event()
         self._ending: Ending | None = None
-        self._told = False
         self._session = sweep.nest(candidate.index, self)
         self._trial = Trial(sweep, self._session, plan, candidate, start)
 
-    def run(self, build: Build, hopeless: float) -> tuple[Verdict | None, Reason]:
-        trial, lifecycle = self._trial, self._session.lifecycle
-        with self._sweep.lifecycle.enclosing(lifecycle):
-            try:
-                with contextlib.suppress(SessionEnded):
-                    trial.run(build, hopeless)
-            except Refusal as refusal:
-                status = Status.ERROR if isinstance(refusal, NoRoom) else Status.LAUNCH_ERROR
-                trial.verdict = replace(trial.verdict, status=status, message=str(refusal))
-            except OSError as error:
-                trial.verdict = replace(trial.verdict, status=Status.ERROR, message=str(error))
-            finally:
-                lifecycle.close()
-                self._released.wait()  # If its code cannot be stopped this never returns, and the daemon restarts.
-        if self._sweep.lifecycle.has_ended():
-            raise SessionEnded
+    def run(self, build: Build, hopeless: float) -> Ending:
+        trial = self._trial
+        try:
+            with contextlib.suppress(SessionEnded):
+                trial.run(build, hopeless)
+        except (Refusal, OSError) as error:
+            status = Status.ERROR if isinstance(error, NoRoom | OSError) else Status.LAUNCH_ERROR
+            trial.verdict = replace(trial.verdict, status=status, message=str(error))
+        finally:
+            self._session.lifecycle.close()
+            self._released.wait()  # If its code cannot be stopped this never returns, and the daemon restarts.
         assert self._ending
-        return None if self._told else self._verdict(self._ending), self._ending.reason
+        return self._ending
 
     def ended(self, ending: Ending) -> None:
         if ending.reason is Reason.CLOSE and not ending.released:  # such as for a destructor that will not end
@@ -139,19 +138,18 @@ class _Attempt:
                 self._session.queue.check()
                 ending = replace(ending, reason=Reason.FAULT)
         self._ending = ending
-        if not ending.released and ending.reason in _BLAMED and not self._sweep.lifecycle.has_ended():
-            self._told = True
-            self._tell_now(self._verdict(ending))
+        if not ending.released and blame(ending.reason.value) in _BLAMED and not self._sweep.lifecycle.has_ended():
+            self.told = True
+            self._tell_now(self.verdict(ending))
 
     def released(self) -> None:
         self._released.set()
 
-    def _verdict(self, ending: Ending) -> Verdict:
+    def verdict(self, ending: Ending) -> Verdict:
         self._trial.take_output()
         if ending.reason is Reason.CLOSE:
             return self._trial.verdict
-        status = _BLAMED.get(ending.reason, Status.ERROR)
         unfinished = replace(
             self._trial.verdict, timing=None, downloads={}, later_downloads={}, checked=False, inputs=0
         )
-        return replace(unfinished, status=status, message=ending.cause)
+        return replace(unfinished, status=Status(blame(ending.reason.value, MOST_ATTEMPTS).value), message=ending.cause)

@@ -46,7 +46,7 @@ class Service:
         self._watchdog = watchdog
         self._log = log
         self._started = watchdog.clock()
-        self._devices = [write_device(station.device) for station in sessions.stations.values()]
+        self._devices = list(map(write_device, sessions.devices.values()))
 
     def handler(self) -> grpc.GenericRpcHandler:
         def run_session(
@@ -106,7 +106,7 @@ class Service:
                     device=session.device.info.id,
                     peer=session.peer,
                     holder=self._sessions.holder(session.number),
-                    state=session.lifecycle.state,
+                    state=session.state,
                     age=now - session.lifecycle.opened_at,
                     held=write_holdings(held),
                 )

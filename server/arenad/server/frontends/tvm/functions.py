@@ -81,8 +81,8 @@ class Functions:
                 return self._keep(_Held(module))
             case "download_linked_module", [str(file)]:
                 data, host = self._files.read(file), self._tenancy.host
-                with host.lifecycle.command():
-                    return self._toolkit.link(file, data, host.patience())
+                with host.lifecycle.command() as command:
+                    return self._toolkit.link(file, data, host.patience(command))
             case "ModuleGetFunction", [Handle() as handle, str(function), int(in_imports)]:
                 owner = self._module(handle).find(function, bool(in_imports))
                 return self._keep(_Held(owner, partial(owner.call, function))) if owner else None

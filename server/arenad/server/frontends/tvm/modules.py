@@ -36,8 +36,8 @@ class Module:
         self._tensors = tensors
         self._toolkit = toolkit
         self._host = host = tenancy.host
-        with host.lifecycle.command():
-            build = toolkit.build(name, data, host.patience())
+        with host.lifecycle.command() as command:
+            build = toolkit.build(name, data, host.patience(command))
         if build.device_code and not tenancy.gpus:
             raise InvalidArgument(
                 "the module is built for cuda, and this daemon has no such device. See `arenad doctor`."

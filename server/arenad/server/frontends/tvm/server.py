@@ -43,7 +43,7 @@ class TvmServer:
         self, endpoint: TvmEndpoint, sessions: Sessions, toolkit: Toolkit, watchdog: Watchdog, log: FilteringBoundLogger
     ) -> None:
         """Listens at once. Raises `Unavailable`."""
-        if HOST_DEVICE not in sessions.stations:
+        if HOST_DEVICE not in sessions.devices:
             raise Unavailable(
                 f"TVM's protocol needs {HOST_DEVICE}, where every module's host code runs. "
                 "Add it to `backends` and `devices`, or see why `arenad doctor` says that it is off."
@@ -51,7 +51,7 @@ class TvmServer:
         self._endpoint = endpoint
         self._log = log
         self._refusals = sessions.refusals
-        self._gpus = [name for name in sessions.stations if name.startswith("cuda:")]
+        self._gpus = [name for name in sessions.devices if name.startswith("cuda:")]
         self._premises = Premises(sessions, toolkit, watchdog, log, endpoint.key, self._admit)
         self._stopped = False
         self._lock = threading.Lock()  # guards the two below

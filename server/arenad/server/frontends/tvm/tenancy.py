@@ -57,7 +57,7 @@ class Tenancy:
         if place.kind == CPU:
             return self.host.device
         if place.kind == CUDA and 0 <= place.number < len(self.gpus):
-            return self._sessions.stations[self.gpus[place.number]].device
+            return self._sessions.devices[self.gpus[place.number]]
         return None
 
     def device(self, place: Place) -> Device:
