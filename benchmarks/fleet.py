@@ -19,9 +19,9 @@ import psutil
 from arenad.client import Timing
 from arenad.tuning import Progress, Trial, tune_fleet
 from arenad.tuning.fleet.cluster import running_ray
-from arenad.tuning.journal import Journal
-from arenad.tuning.problemfile import load_problem
-from arenad.tuning.search import make_strategy
+from arenad.tuning.problems.problemfile import load_problem
+from arenad.tuning.search.journal import Journal
+from arenad.tuning.search.strategies import make_strategy
 from bench import Bench, Result
 from harness import ROOT, TOKEN
 from island import Island

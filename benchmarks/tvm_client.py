@@ -12,7 +12,7 @@ import numpy as np
 import tvm
 
 import tvm_peer
-from arenad.v1.conventions import Address
+from arenad.shared.address import Address
 from bench import Bench, Result, Timer, interleave, timed
 from libraries import ELEMENTS
 

@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from arenad.server.core.arena import Holdings, Kind
-from arenad.server.core.device import DeviceInfo, Module, Outcome, Queue, Run, Screened
+from arenad.server.core.device import DeviceInfo, Module, Outcome, Queue, Runnable, Screened
 from arenad.server.core.errors import KernelFault, SessionEnded
 
 # What a module may hold before it is charged, as arenad.proto says of Holdings.module_bytes.
@@ -115,7 +115,7 @@ class FakeModule(FakeResource, Module):
         self.use("initializer")
         return FakeRun(self, self._constructor, []) if self._constructor else None
 
-    def prepare(self, launch, values, patience):
+    def prepare(self, launch, values, limit):
         self.use("prepare")
         return FakeRun(self, launch.kernel, values)
 
@@ -127,7 +127,7 @@ class FakeModule(FakeResource, Module):
         return types.SimpleNamespace(size=8)
 
 
-class FakeRun(Run):
+class FakeRun(Runnable):
     def __init__(self, module, kernel, buffers):
         self.queue = module.queue
         self._module, self._kernel, self._buffers = module, kernel, buffers
@@ -198,7 +198,7 @@ class FakeQueue(FakeResource, Queue):
         file.users.add(module)
         return module
 
-    def anticipate(self, build, launch, patience):
+    def anticipate(self, build, launch, limit):
         self.use("anticipate")
 
     def holdings(self):
@@ -256,10 +256,10 @@ class FakeDevice:
     def renew(self):
         self.driver.call("renew")
 
-    def compile(self, source, patience):
+    def compile(self, source, limit):
         self.driver.call("compile")
         return FakeBuild(source.text, FREE_MODULE_BYTES + int(source.defines.get("STATIC_BYTES", 0)))
 
-    def inspect(self, binary, patience):
+    def inspect(self, binary, limit):
         self.driver.call("inspect")
         return FakeBuild("", FREE_MODULE_BYTES + len(binary))

@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 
-from arenad.tuning.problemfile import load_problem
+from arenad.tuning.problems.problemfile import load_problem
 from kernels import backend, launch, source_for
 
 _RIGHT, _WRONG = "#define V 3\n", "#error the wrong header\n"

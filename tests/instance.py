@@ -10,10 +10,10 @@ from cryptography.hazmat.primitives import hashes
 from typer.testing import CliRunner
 
 from arenad.cli.app import app
-from arenad.server.host.certificates import encode_chain, read_chain, read_key
-from arenad.server.host.configfile import load_config
-from arenad.server.host.places import Places
-from arenad.v1.bundle import Bundle
+from arenad.server.host.access.certificates import encode_chain, read_chain, read_key
+from arenad.server.host.access.places import Places
+from arenad.server.host.config.file import load_config
+from arenad.shared.bundle import Bundle
 
 NO_TOKEN = {"ARENAD_TOKEN": None}
 

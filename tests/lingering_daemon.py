@@ -10,12 +10,12 @@ from pathlib import Path
 
 from arenad.server import system
 from arenad.server.backends.printing import KernelOutput
-from arenad.server.host.configfile import load_config
-from arenad.server.host.daemon import Daemon
-from arenad.server.host.handover import History, Start
-from arenad.server.host.logs import Logs
-from arenad.server.host.state import run_folder
-from arenad.v1.conventions import state_dir
+from arenad.server.host.config.file import load_config
+from arenad.server.host.observing.logs import Logs
+from arenad.server.host.processes.daemon import Daemon
+from arenad.server.host.processes.messages import History, Start
+from arenad.server.host.processes.state import run_folder
+from arenad.shared.local_token import state_dir
 
 signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1, signal.SIGTERM])
 config, cache = load_config(Path(sys.argv[2])), state_dir() / "cache"

@@ -22,7 +22,7 @@ import psutil
 
 import soak_growth
 from arenad.client import ArenadError
-from arenad.server.frontends.grpc.parking import PARKED_SECONDS
+from arenad.server.frontends.grpc.kept_streams import PARKED_SECONDS
 from harness import Daemon, only_pocl, wait_for
 from soak_clients import kill_a_client, start_clients
 from soak_sessions import KINDS, PATIENCE

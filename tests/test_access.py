@@ -14,9 +14,9 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from arenad.client import AuthError, TlsRequired, _credentials, connect
-from arenad.server.host.configfile import ConfigError
-from arenad.server.host.state import find_token
-from arenad.v1.conventions import Address
+from arenad.server.host.config.file import ConfigError
+from arenad.server.host.processes.state import find_token
+from arenad.shared.address import Address
 from harness import ARENAD, TOKEN, WINDOWS, clean_environment
 from instance import assert_private
 from kernels import assert_device_works

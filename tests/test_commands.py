@@ -273,7 +273,7 @@ def test_log_level_hides_lesser_events(arenad, config):
         with contextlib.suppress(psutil.NoSuchProcess):
             children = serve.process.children()
             # A standby starts only once the daemon serves.
-            standby = sum("arenad.server.host.process" in child.cmdline() for child in children) == 2
+            standby = sum("arenad.server.host.processes.main" in child.cmdline() for child in children) == 2
             return standby and [c for child in children for c in child.net_connections() if c.status == "LISTEN"]
 
     port = serve.wait_for(listening, "the daemon to listen")[0].laddr.port

@@ -9,7 +9,7 @@ import jsonschema
 import pytest
 import yaml
 
-from arenad.server.host.configfile import ConfigError, load_config
+from arenad.server.host.config.file import ConfigError, load_config
 from harness import ARENAD, ROOT, clean_environment
 
 EXAMPLE = ROOT / "deploy" / "arenad.yaml"

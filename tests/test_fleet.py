@@ -11,16 +11,16 @@ from pathlib import PurePosixPath
 
 import pytest
 
+from arenad.shared.bundle import Bundle
 from arenad.tuning import JournalError, Member, Origin, ProblemError, TuningFailed, tune_fleet
 from arenad.tuning.fleet.actor import Loss
 from arenad.tuning.fleet.backlog import Backlog
 from arenad.tuning.fleet.fleetfile import load_fleet
 from arenad.tuning.fleet.pace import Pace
-from arenad.tuning.journal import Journal
-from arenad.tuning.problemfile import load_problem
+from arenad.tuning.problems.problemfile import load_problem
 from arenad.tuning.results import write_results
-from arenad.tuning.standings import finalists, rankings
-from arenad.v1.bundle import Bundle
+from arenad.tuning.search.journal import Journal
+from arenad.tuning.search.standings import finalists, rankings
 from harness import ARENAD, PYTHON, ROOT, START_SECONDS, TOKEN, clean_environment
 from problems import journal_of, write_problem
 from runs import DEVICE, run_of, trial

@@ -7,7 +7,7 @@ import pytest
 
 from arenad.client import CompileError, InvalidArgument
 from arenad.tuning import tune
-from arenad.tuning.problemfile import load_problem
+from arenad.tuning.problems.problemfile import load_problem
 from includes import FORMS, run_form, value_of, write_files
 from kernels import launch, source_for
 from needs import need_pocl

@@ -13,13 +13,13 @@ from arenad.client import AuthError, InvalidArgument, connect
 from arenad.client._credentials import find_credentials
 from arenad.server import system
 from arenad.server.frontends.grpc.gate import digest
-from arenad.server.host.authority import hosts_of
-from arenad.server.host.certificates import read_certificates
-from arenad.server.host.configfile import ConfigError, load_config
-from arenad.server.host.places import Places
-from arenad.server.host.setup import Setup
-from arenad.server.host.tokens import read_tokens
-from arenad.v1.bundle import Bundle
+from arenad.server.host.access.authority import hosts_of
+from arenad.server.host.access.certificates import read_certificates
+from arenad.server.host.access.instance import Setup
+from arenad.server.host.access.places import Places
+from arenad.server.host.access.tokens import read_tokens
+from arenad.server.host.config.file import ConfigError, load_config
+from arenad.shared.bundle import Bundle
 from instance import Instance, arenad, assert_private
 
 SECRETS = ["ca.key", "server.key", "tokens.yaml", "admin.bundle", "client.bundle"]

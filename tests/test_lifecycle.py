@@ -23,13 +23,13 @@ from arenad.server.core.errors import (
     ServerUnavailable,
     SessionEnded,
 )
+from arenad.server.core.host_arrays import Uniform
 from arenad.server.core.kernels import BufferArgument, Launch, Source
 from arenad.server.core.lifecycle import TRANSITIONS, Event, State
 from arenad.server.core.runner import Setting
-from arenad.server.core.staged import Uniform
-from arenad.server.measure.candidates import Candidate, Plan
-from arenad.server.measure.sweep import Sweep
 from arenad.server.measure.timing import Sampling
+from arenad.server.sweeps.candidates import Candidate, Plan
+from arenad.server.sweeps.sweep import Sweep
 from harness import ROOT, wait_for
 from world import DEVICES, TIMEOUTS, Client, World
 

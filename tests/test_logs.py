@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from arenad.server.host.config import Log
-from arenad.server.host.logs import Logs
+from arenad.server.host.config.settings import Log
+from arenad.server.host.observing.logs import Logs
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from arenad.client import AuthError, InvalidArgument, SessionLost, SessionTimeout, connect
 from arenad.server import system
-from arenad.v1.conventions import Address
+from arenad.shared.address import Address
 from harness import ARENAD, TOKEN, MiB, clean_environment, wait_for
 from instance import Instance, arenad
 from kernels import assert_device_works, compile_common, launch

@@ -12,12 +12,12 @@ from hypothesis import strategies as st
 
 from arenad.client import LocalMemory, Timing
 from arenad.tuning import ProblemError, Trial, TuningFailed
-from arenad.tuning.arrays import ArrayExpression
-from arenad.tuning.expressions import Expression
-from arenad.tuning.fields import Field
-from arenad.tuning.problemfile import load_problem
-from arenad.tuning.search import key, make_strategy
-from arenad.tuning.space import Space, TooSparse
+from arenad.tuning.expressions.arrays import ArrayExpression
+from arenad.tuning.expressions.scalars import Expression
+from arenad.tuning.problems.fields import Field
+from arenad.tuning.problems.problemfile import load_problem
+from arenad.tuning.search.space import Space, TooSparse
+from arenad.tuning.search.strategies import key, make_strategy
 from problems import write_problem, write_t1
 
 # The Windows environment for tests has no Optuna.
@@ -236,13 +236,13 @@ def test_empty_space_names_the_restriction():
 
 
 def test_space_that_cannot_be_proved_empty_is_given_up(monkeypatch):
-    monkeypatch.setattr("arenad.tuning.space.PATIENCE", 0.2)
+    monkeypatch.setattr("arenad.tuning.search.space.SEARCH_SECONDS", 0.2)
     with pytest.raises(TooSparse, match=r"(?s)no valid configuration turned up.*1,000,000,000 combinations.*ruled out"):
         space_of(dict.fromkeys("xyz", range(0, 2000, 2)), "(x + y + z) % 2 == 1")
 
 
 def test_restriction_that_is_slow_at_every_point_is_named(monkeypatch):
-    monkeypatch.setattr("arenad.tuning.space.PATIENCE", 0.2)
+    monkeypatch.setattr("arenad.tuning.search.space.SEARCH_SECONDS", 0.2)
     with pytest.raises(ProblemError, match="too long"):
         space_of(dict.fromkeys("xy", range(128)), "x not in [-i - y - 1 for i in range(2000)]")
     assert space_of({"x": range(100)}, "x in [2 * i for i in range(20000)]").count == 50

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from arenad.client import SessionClosed, SessionTimeout, connect
-from arenad.server.frontends.grpc.parking import MOST_PARKED, Parking
+from arenad.server.frontends.grpc.kept_streams import MOST_PARKED, Parking
 from arenad.v1 import arenad_pb2 as pb
 from harness import TOKEN, clean_environment, wait_for, wait_until_quiet
 from kernels import assert_device_works, assert_session_works, compile_common, launch

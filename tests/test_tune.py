@@ -12,7 +12,7 @@ import pytest
 
 from arenad.client import Timing
 from arenad.tuning import JournalError, ProblemError, TuningFailed, tune
-from arenad.tuning.bench import DeviceBench
+from arenad.tuning.evaluation.evaluator import DeviceEvaluator
 from arenad.tuning.tuner import Tuner
 from harness import ARENAD, OWN_TERMINAL, START_SECONDS, TOKEN, WINDOWS, clean_environment, press, wait_for
 from needs import need_opencl
@@ -59,13 +59,13 @@ def sizes(entries):
 
 def tamper(monkeypatch, change):
     """Timings and outside failures cannot be ordered up, so real trials are changed on their way."""
-    real = DeviceBench.run
+    real = DeviceEvaluator.run
 
     def run(self, configurations, final=False):
         for trial in real(self, configurations, final):
             yield dataclasses.replace(trial, **change(trial.configuration["SIZE"], final))
 
-    monkeypatch.setattr(DeviceBench, "run", run)
+    monkeypatch.setattr(DeviceEvaluator, "run", run)
 
 
 def test_each_configuration_gets_its_status_and_the_winner_is_timed_again(run, out):

@@ -6,7 +6,7 @@ import pickle
 import pytest
 
 from arenad.tuning import ProblemError, tune
-from arenad.tuning.problemfile import load_problem
+from arenad.tuning.problems.problemfile import load_problem
 
 
 def write(folder, values="[0]", source="void k(void) {}", kernel="", more="", answer=None):

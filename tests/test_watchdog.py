@@ -1,7 +1,5 @@
 """Alarms ring once, at their latest setting."""
 
-
-
 from arenad.server.core.watchdog import Watchdog
 from world import Clock
 

@@ -13,8 +13,8 @@ import structlog
 from arenad.server.core.arena import Holdings, Kind
 from arenad.server.core.ending import Reason
 from arenad.server.core.errors import LaunchError, QuotaExceeded, ServerBusy, SessionEnded
+from arenad.server.core.in_flight import InFlightFile
 from arenad.server.core.kernels import BufferArgument, Launch, Source
-from arenad.server.core.notes import Notebook
 from arenad.server.core.policy import Limits, Timeouts
 from arenad.server.core.sessions import Sessions
 from arenad.server.core.watchdog import Watchdog
@@ -94,9 +94,9 @@ class World:
         self.watchdog = Watchdog(self.surprises.append, self.clock)
         self.devices = [FakeDevice(name, self.driver, self.clock, guarded=name == DEVICES[0]) for name in DEVICES]
         with tempfile.TemporaryDirectory() as folder:
-            notebook = Notebook(Path(folder, "notes"))
+            in_flight = InFlightFile(Path(folder, "notes"))
         log = structlog.wrap_logger(structlog.ReturnLogger(), processors=[])
-        self.sessions = Sessions(self.devices, LIMITS, TIMEOUTS, self.watchdog, notebook, log, self.restarts.append)
+        self.sessions = Sessions(self.devices, LIMITS, TIMEOUTS, self.watchdog, in_flight, log, self.restarts.append)
 
     def alive(self):
         return [client for client in self.clients if not client.reasons]

@@ -15,12 +15,12 @@ from arenad.server.core.errors import Poisoned, Unavailable
 @pytest.fixture
 def open_lane(monkeypatch):
     """On a driver that does what the test's `driver(function)` does."""
-    from arenad.server.backends.cuda import context, lane, launching
+    from arenad.server.backends.cuda import context, launching, streams
 
     def open_lane(driver):
-        for module in (context, lane, launching):
+        for module in (context, streams, launching):
             monkeypatch.setattr(module, "call", lambda function, *_: driver(function.__name__) or 1)
-        return lane.Lane(context.Context(MagicMock()))
+        return streams.SessionStreams(context.Context(MagicMock()))
 
     return open_lane
 
@@ -55,14 +55,14 @@ def test_free_does_not_begin_while_a_gate_is_shut(open_lane):
 
     def driver(name):
         if name == "cuEventRecord" and not frees:
-            frees.append(pool.submit(lane.context.release, free))
+            frees.append(pool.submit(streams.context.release, free))
             freed.wait(0.3)  # its chance to come too early
 
     with ThreadPoolExecutor() as pool:
-        lane = open_lane(driver)
-        lane.gate_words = opened, expired
-        lane.context.hold()
-        run_kernel(lane, 1, Shape(), Arguments([]), gate=1)
+        streams = open_lane(driver)
+        streams.gate_words = opened, expired
+        streams.context.hold()
+        run_kernel(streams, 1, Shape(), Arguments([]), gate=1)
         frees[0].result(30)
     assert gate_at_free == [1]
 

@@ -12,7 +12,7 @@ from unittest import mock
 
 import psutil
 
-from arenad.v1.conventions import Address
+from arenad.shared.address import Address
 from harness import clean_environment, is_gone, wait_for
 
 THREADS = 4

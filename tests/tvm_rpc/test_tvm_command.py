@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from arenad.cli.tvm_server import Flags
-from arenad.server.host.config import Config
+from arenad.server.host.config.settings import Config
 from harness import ARENAD, clean_environment
 from stock import address_of, connect, free_port
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from arenad.client import connect as connect_arenad
-from arenad.v1.conventions import Address
+from arenad.shared.address import Address
 from harness import TOKEN, wait_for
 from stock import ENVIRONMENT, empty, error_of, load, load_tvm, tensor
 from wine import PYTHON

@@ -11,8 +11,8 @@ from arenad.client._connection import Connection
 from arenad.client._convert import as_count, as_seconds, refusing
 from arenad.client._credentials import Pem, find_credentials
 from arenad.client._link import Link
-from arenad.client._problem import Problem, SweepOptions
 from arenad.client._session import Session
+from arenad.client._spec import SweepOptions, SweepSpec
 from arenad.client._sweeper import Sweeper
 from arenad.client._values import Device, SessionStatus, Status, read_device, read_status
 from arenad.v1 import arenad_pb2 as pb
@@ -81,7 +81,7 @@ class Client:
         name = device.id if isinstance(device, Device) else device
         with refusing("the device"):
             request = pb.Open(device=name)
-        return Sweeper(self._connection, name, Problem(source, kernel, args, options), lambda: self._open(request))
+        return Sweeper(self._connection, name, SweepSpec(source, kernel, args, options), lambda: self._open(request))
 
     def end_session(self, session: int | SessionStatus, *, reason: str = "", boot_id: str = "") -> bool:
         """Ends anybody's session, whose client is told who did and why. Returns whether its arena is released yet.

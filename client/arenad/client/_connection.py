@@ -18,10 +18,10 @@ from arenad.client._errors import (
     SessionClosed,
 )
 from arenad.client._stream import ParkedStreams, Stream
+from arenad.shared.heap import keep_freed_chunks
 from arenad.v1 import arenad_pb2 as pb
 from arenad.v1.arenad_pb2_grpc import ArenadStub
 from arenad.v1.conventions import MAX_MESSAGE_BYTES, MIN_PING_INTERVAL_MS, WINDOW_OPTIONS
-from arenad.v1.framing import keep_freed_chunks
 
 T = TypeVar("T")
 
@@ -47,11 +47,11 @@ class Restarting(Exception):
 
 
 class Connection:
-    def __init__(self, credentials: Credentials, patience: float) -> None:
+    def __init__(self, credentials: Credentials, timeout: float) -> None:
         self._credentials = credentials
         self.address, token = credentials.address, credentials.token
         self._metadata = (("authorization", f"Bearer {token}"),) if token else ()
-        self._patience = patience
+        self._timeout = timeout
         self._has_answered = False
         keep_freed_chunks()
 
@@ -112,7 +112,7 @@ class Connection:
                     raise ServerUnavailable(str(restarting)) from None
             except grpc.RpcError as error:
                 passing = error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
-                if not (passing and self._has_answered and time.monotonic() - answered < self._patience):
+                if not (passing and self._has_answered and time.monotonic() - answered < self._timeout):
                     raise self._translate(error.code(), error.details() or "") from None
             else:
                 self._has_answered = True
@@ -121,20 +121,20 @@ class Connection:
         raise SessionClosed("the client is closed. Call connect() again.")
 
     def _ask(self, method: Callable[..., Any], request: object, longer: float = 0) -> Any:
-        return self.persist(lambda: method(request, metadata=self._metadata, timeout=self._patience + longer))
+        return self.persist(lambda: method(request, metadata=self._metadata, timeout=self._timeout + longer))
 
     def _translate(self, code: grpc.StatusCode, details: str) -> ArenadError:
         where, given = self.address, self._credentials
         if code == grpc.StatusCode.UNAUTHENTICATED:
-            problem = (
+            spec = (
                 f"refused the token from {given.token_source}: it is not one that it knows."
                 if given.token
                 else "needs a token, and this client has none."
             )
             if "bundle" not in given.token_source:
-                problem += " Set ARENAD_TOKEN, or pass bundle= or token=."
+                spec += " Set ARENAD_TOKEN, or pass bundle= or token=."
             return AuthError(
-                f"the daemon at {where} {problem} `arenad token add` makes a bundle, which counts from "
+                f"the daemon at {where} {spec} `arenad token add` makes a bundle, which counts from "
                 "the next reload; a daemon with no named tokens keeps its own in the file `token` in its state folder."
             )
         if code == grpc.StatusCode.RESOURCE_EXHAUSTED:

@@ -12,9 +12,9 @@ from numpy.typing import DTypeLike, NDArray
 
 from arenad.client._errors import InvalidArgument
 from arenad.client._values import LocalMemory
+from arenad.shared.options import split_options
 from arenad.v1 import arenad_pb2 as pb
 from arenad.v1.framing import ARGUMENT_SCALAR, LAUNCH_ARGUMENT, field
-from arenad.v1.options import split_options
 
 Extents = SupportsIndex | Sequence[SupportsIndex]
 

@@ -5,9 +5,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from arenad.client._errors import AuthError, InvalidArgument
-from arenad.v1.bundle import Bundle
-from arenad.v1.conventions import DEFAULT_ADDRESS, Address, is_valid_token, token_file
-from arenad.v1.text import decode_text, tidy_pem
+from arenad.shared.address import DEFAULT_ADDRESS, Address
+from arenad.shared.bundle import Bundle
+from arenad.shared.local_token import token_file
+from arenad.shared.text import decode_text, tidy_pem
+from arenad.v1.conventions import is_valid_token
 
 Pem = str | bytes | os.PathLike[str]
 

@@ -10,9 +10,9 @@ import ssl
 
 from arenad.client._credentials import Credentials
 from arenad.client._errors import ArenadError, AuthError, TlsRequired
-from arenad.v1.conventions import Address
+from arenad.shared.address import Address
 
-_PATIENCE = 3.0
+_TIMEOUT = 3.0
 # OpenSSL's X509_V_ERR_ numbers.
 _NOT_YET_VALID, _EXPIRED, _OTHER_HOST, _OTHER_ADDRESS = 9, 10, 62, 64
 _NOT_TLS = ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE", "PACKET_LENGTH_TOO_LONG", "UNKNOWN_PROTOCOL")
@@ -36,8 +36,8 @@ def diagnose(given: Credentials) -> ArenadError | None:
             context.load_default_certs()
     except ssl.SSLError:
         return AuthError(f"the CA certificate from {given.ca_source} is damaged. Copy it again.")
-    if problem := _own_problem(given):
-        return AuthError(problem)
+    if spec := _own_problem(given):
+        return AuthError(spec)
     try:
         if _shake_hands(context, where):
             return None
@@ -63,7 +63,7 @@ def diagnose(given: Credentials) -> ArenadError | None:
 def _shake_hands(context: ssl.SSLContext, where: Address) -> bool:
     """Whether the daemon goes on. Under TLS 1.3 it judges a client's certificate after the handshake, and hangs up."""
     with (
-        socket.create_connection((where.host, where.port), _PATIENCE) as plain,
+        socket.create_connection((where.host, where.port), _TIMEOUT) as plain,
         context.wrap_socket(plain, server_hostname=where.host) as secured,
     ):
         try:

@@ -27,10 +27,10 @@ from arenad.client._errors import (
     read_error,
 )
 from arenad.client._link import Link
-from arenad.client._problem import Problem, Sampling, check_names
+from arenad.client._spec import Sampling, SweepSpec, check_names
 from arenad.client._values import read_resources, read_timing
+from arenad.shared.blame import Blame, blame
 from arenad.v1 import arenad_pb2 as pb
-from arenad.v1.blame import Blame, blame
 
 # Batches that are sent ahead of their answers, so that the device never waits for a round trip.
 _UNDER_WAY = 3
@@ -58,12 +58,12 @@ class Sweeper:
     One thread at a time may use it, and any may close it.
     """
 
-    def __init__(self, connection: Connection, device: str, problem: Problem, open_link: Callable[[], Link]) -> None:
+    def __init__(self, connection: Connection, device: str, spec: SweepSpec, open_link: Callable[[], Link]) -> None:
         self._connection = connection
         self._device = device
-        self._problem = problem
+        self._spec = spec
         self._open_link = open_link
-        resume_for = as_seconds("resume_for", problem.given.get("resume_for", _RESUME_FOR))
+        resume_for = as_seconds("resume_for", spec.given.get("resume_for", _RESUME_FOR))
         self._resume_for = math.inf if resume_for is None else resume_for
         self._serials = itertools.count()
         self._best_ms = 0.0
@@ -85,7 +85,7 @@ class Sweeper:
         check_names(sampling, Sampling)
         if not isinstance(candidates, Iterable):
             raise InvalidArgument(f"the candidates are a {type(candidates).__name__}. Pass a list, or a generator.")
-        return self._run(enumerate(candidates), cast(Sampling, {**self._problem.given, **sampling}))
+        return self._run(enumerate(candidates), cast(Sampling, {**self._spec.given, **sampling}))
 
     def close(self) -> None:
         self._closed = True
@@ -106,7 +106,7 @@ class Sweeper:
         def fresh() -> Iterator[int]:
             for index, candidate in candidates:
                 serial = next(self._serials)
-                pending[serial] = _Pending(index, candidate, self._problem.describe(serial, candidate, sampling))
+                pending[serial] = _Pending(index, candidate, self._spec.describe(serial, candidate, sampling))
                 yield serial
 
         serials, losses, over = fresh(), 0, False
@@ -167,10 +167,10 @@ class Sweeper:
         timing = read_timing(verdict.timing) if verdict.HasField("timing") else None
         if timing:
             self._best_ms = min(self._best_ms or math.inf, timing.median_ms)
-        wanted = self._problem.given.get("download", ()) if verdict.status in ("ok", "wrong_answer") else ()
+        wanted = self._spec.given.get("download", ()) if verdict.status in ("ok", "wrong_answer") else ()
 
         def downloads(again: bool) -> dict[int, NDArray[Any]]:
-            return {i: self._problem.as_array(pending.candidate, i, pending.downloads[i, again]) for i in wanted}
+            return {i: self._spec.as_array(pending.candidate, i, pending.downloads[i, again]) for i in wanted}
 
         return SweepResult(
             pending.index,
@@ -252,8 +252,8 @@ class Sweeper:
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(link.close)
             with link.batch():
-                link.submit_lazily(lambda _later: self._problem.commands(self._best_ms))
-                link.submit(self._problem.begin())
+                link.submit_lazily(lambda _later: self._spec.commands(self._best_ms))
+                link.submit(self._spec.begin())
             on_failure.pop_all()
         self._link = link
         return link

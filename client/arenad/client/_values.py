@@ -4,8 +4,8 @@ import statistics
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 
+from arenad.shared.intervals import median_interval
 from arenad.v1 import arenad_pb2 as pb
-from arenad.v1.conventions import median_interval
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Joins a strategy, a journal and a bench into a run."""
+"""Joins a strategy, a journal and an evaluator into a run."""
 
 import contextlib
 import dataclasses
@@ -13,23 +13,23 @@ from pathlib import Path
 from typing import Self
 
 from arenad.client import Client, Device
-from arenad.tuning.bench import Bench, DeviceBench, choose_device
-from arenad.tuning.consensus import with_reference
 from arenad.tuning.errors import ProblemError, TuningFailed
-from arenad.tuning.fields import suggest
-from arenad.tuning.finals import confirm
-from arenad.tuning.fleet.roster import Roster
+from arenad.tuning.evaluation.consensus import with_reference
+from arenad.tuning.evaluation.evaluator import DeviceEvaluator, Evaluator, choose_device
+from arenad.tuning.evaluation.sweeping import explain
+from arenad.tuning.fleet.finder import DeviceFinder
 from arenad.tuning.fleet.setup import Fleet
-from arenad.tuning.journal import Journal
-from arenad.tuning.problem import Problem
-from arenad.tuning.problemfile import load_problem
+from arenad.tuning.problems.fields import suggest
+from arenad.tuning.problems.problem import Problem
+from arenad.tuning.problems.problemfile import load_problem
 from arenad.tuning.records import Configuration, Origin, Progress, Run, Trial, describe
-from arenad.tuning.remarks import zeros_remedy
 from arenad.tuning.results import write_results
-from arenad.tuning.search import MOST_SEED, STRATEGIES, default_strategy, key, make_strategy
-from arenad.tuning.space import TooSparse
-from arenad.tuning.standings import find_ties, rankings, time_of, worked
-from arenad.tuning.sweeping import explain
+from arenad.tuning.results.remarks import zeros_remedy
+from arenad.tuning.search.finals import confirm
+from arenad.tuning.search.journal import Journal
+from arenad.tuning.search.space import TooSparse
+from arenad.tuning.search.standings import find_ties, rankings, time_of, worked
+from arenad.tuning.search.strategies import MOST_SEED, STRATEGIES, default_strategy, key, make_strategy
 
 # The most that a device of a fleet holds, by whether the strategy learns: one that does must not be read far ahead.
 _AHEAD = {False: 128, True: 12}
@@ -74,32 +74,34 @@ class Tuner:
         origin = Origin.of(client.address, device) if self._journal.of_fleet else None
 
         def work() -> Generator[Progress, None, None]:
-            with contextlib.closing(DeviceBench(client, device, self.problem, origin)) as bench:
-                yield from self._work(bench, self._start(device), origin.group if origin else "")
+            with contextlib.closing(DeviceEvaluator(client, device, self.problem, origin)) as evaluator:
+                yield from self._work(evaluator, self._start(device), origin.group if origin else "")
 
         return self._see_through(work(), lambda _: device, progress)
 
     def run_fleet(self, fleet: Fleet, wanted: str | None, progress: Callable[[Progress], object] | None) -> Run:
-        roster = Roster(fleet.members, self.problem.language, wanted, fleet.warn)
-        first = roster.seats[0]
-        if len(fleet.members) == len(roster.seats) == 1 and not fleet.ray:
+        finder = DeviceFinder(fleet.members, self.problem.language, wanted, fleet.warn)
+        first = finder.placements[0]
+        if len(fleet.members) == len(finder.placements) == 1 and not fleet.ray:
             with first.member.connect() as client:
                 return self.run(client, first.device.id, progress)
         self._journal.begin(first.device, fleet=True)
         if self.problem.lacks_reference:
             with first.member.connect() as client:
                 self.problem = with_reference(client, first.device, self.problem, self.space)
-        origins = tuple(seat.origin for seat in roster.seats)
+        origins = tuple(placement.origin for placement in finder.placements)
         start = dataclasses.replace(self._start(first.device), fleet=origins)
 
         def work() -> Generator[Progress, None, None]:
-            with fleet.bench(roster, self.problem, _AHEAD[self.strategy == "optuna"]) as bench:
+            with fleet.evaluator(finder, self.problem, _AHEAD[self.strategy == "optuna"]) as evaluator:
                 if start.total:
-                    bench.expect(start.total - start.done)
-                yield from self._work(bench, start, first.origin.group, bench.favour)
+                    evaluator.expect(start.total - start.done)
+                yield from self._work(evaluator, start, first.origin.group, evaluator.favour)
 
         def device_of(winner: Trial | None) -> Device:
-            return next((seat for seat in roster.seats if winner and seat.origin == winner.origin), first).device
+            return next(
+                (placement for placement in finder.placements if winner and placement.origin == winner.origin), first
+            ).device
 
         return self._see_through(work(), device_of, progress)
 
@@ -143,7 +145,11 @@ class Tuner:
         return Progress("start", device, done, min(limits, default=None), None, None)
 
     def _work(
-        self, bench: Bench, state: Progress, leading: str, favour: Callable[[Collection[str]], None] | None = None
+        self,
+        evaluator: Evaluator,
+        state: Progress,
+        leading: str,
+        favour: Callable[[Collection[str]], None] | None = None,
     ) -> Iterator[Progress]:
         """The strategy is told the times of the `leading` group only, since it ranks all that it is told."""
         journal = self._journal
@@ -155,7 +161,7 @@ class Tuner:
             teach(trial)
         best = {group: ranking[0] for group, ranking in rankings(journal.trials.values()).items()}
         yield (state := dataclasses.replace(state, best=best.get(leading)))
-        for trial, done in self._search_results(bench, state.done):
+        for trial, done in self._search_results(evaluator, state.done):
             journal.record(trial)
             teach(trial)
             if time_of(trial) < time_of(best.get(trial.group)):
@@ -164,18 +170,18 @@ class Tuner:
             yield (state := dataclasses.replace(state, stage="search", done=done, best=shown, latest=trial))
         if favour:
             favour(best.keys())
-        for trial in confirm(journal, bench):
+        for trial in confirm(journal, evaluator):
             yield dataclasses.replace(state, stage="confirm", latest=trial)
 
-    def _search_results(self, bench: Bench, done: int) -> Iterator[tuple[Trial, int]]:
+    def _search_results(self, evaluator: Evaluator, done: int) -> Iterator[tuple[Trial, int]]:
         """Each with the count of configurations so far. What the machine failed at gets a second try at the end."""
         errors = []
-        for trial in bench.run(itertools.islice(self._untried(), self.budget and max(0, self.budget - done))):
+        for trial in evaluator.run(itertools.islice(self._untried(), self.budget and max(0, self.budget - done))):
             if trial.status == "error":
                 errors.append(trial.configuration)
             yield trial, (done := done + 1)
         if errors:
-            yield from ((trial, done) for trial in bench.run(errors))
+            yield from ((trial, done) for trial in evaluator.run(errors))
 
     def _untried(self) -> Iterator[Configuration]:
         earlier = dict(self._journal.trials)

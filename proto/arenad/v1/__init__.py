@@ -1,1 +1,1 @@
-"""The wire protocol, and the conventions that client and server share."""
+"""The wire protocol."""

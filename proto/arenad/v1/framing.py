@@ -8,7 +8,6 @@ from arenad.v1 import arenad_pb2 as pb
 
 _SHORT = [bytes([number]) for number in range(0x80)]
 _LONGEST_HEAD = 80
-_KEPT_HEAP = 8 << 20
 # Smaller messages are left to the library.
 BULK_BYTES = 64 << 10
 
@@ -16,14 +15,6 @@ BULK_BYTES = 64 << 10
 REQUEST_COMMAND, COMMAND_LAUNCH, LAUNCH_ARGUMENT, ARGUMENT_SCALAR = b"\x12", b"\x5a", b"\x1a", b"\x12"
 REQUEST_MORE = pb.Request(more=True).SerializeToString()
 REPLY_DONE = pb.Reply(done=True).SerializeToString()
-
-
-def keep_freed_chunks() -> None:
-    """Has glibc reuse the memory of a few chunks, where it would give each back to the OS and fault the next in.
-
-    It keeps twice the largest block that was ever freed (see M_MMAP_THRESHOLD in `man mallopt`).
-    """
-    bytes(_KEPT_HEAP // 2)
 
 
 def varint(number: int) -> bytes:

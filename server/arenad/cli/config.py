@@ -4,8 +4,8 @@ import json
 import sys
 from pathlib import Path
 
-from arenad.server.host.config import config_schema
-from arenad.server.host.configfile import load_config
+from arenad.server.host.config.file import load_config
+from arenad.server.host.config.settings import config_schema
 
 
 def check_file(path: Path) -> None:

@@ -20,7 +20,7 @@ from arenad.cli.tables import make_table
 from arenad.client import ArenadError, Buffer, Client, Device, KernelFault, Session, SessionTimeout
 from arenad.server.core.errors import Unavailable
 from arenad.server.core.units import format_bytes
-from arenad.server.host.configfile import load_config
+from arenad.server.host.config.file import load_config
 from arenad.server.version import VERSION
 
 _BODIES = """

@@ -36,7 +36,7 @@ def reporting_errors() -> Iterator[None]:
     except Exception as error:
         from arenad.client import ArenadError
         from arenad.server.core.errors import Unavailable
-        from arenad.server.host.configfile import ConfigError
+        from arenad.server.host.config.file import ConfigError
 
         if isinstance(error, ConfigError):
             fail(error, WRONG_USAGE)

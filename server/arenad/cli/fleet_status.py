@@ -16,7 +16,7 @@ from arenad.cli.tables import make_table
 from arenad.cli.target import Target, fleet_of, with_options
 from arenad.client import ArenadError, AuthError, Status
 from arenad.server.core.units import format_bytes, plural
-from arenad.tuning.fleet.roster import ask_all
+from arenad.tuning.fleet.finder import ask_all
 
 _HEADINGS = ("daemon", "state", "device", "name", "driver", "memory", "sessions")
 _PIPE_WIDTH = 250  # so that a row is one line, for grep

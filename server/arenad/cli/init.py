@@ -7,12 +7,12 @@ from pathlib import Path
 
 from arenad.cli.exits import WRONG_USAGE, fail
 from arenad.server import system
-from arenad.server.host.authority import check_host
-from arenad.server.host.certificates import expiry
-from arenad.server.host.configfile import ConfigError, load_config
-from arenad.server.host.places import CLIENT, Places
-from arenad.server.host.setup import Setup, Wishes, refuse_foreign
-from arenad.v1.conventions import DEFAULT_ADDRESS, Address
+from arenad.server.host.access.authority import check_host
+from arenad.server.host.access.certificates import expiry
+from arenad.server.host.access.instance import InitOptions, Setup, refuse_foreign
+from arenad.server.host.access.places import CLIENT, Places
+from arenad.server.host.config.file import ConfigError, load_config
+from arenad.shared.address import DEFAULT_ADDRESS, Address
 
 _METRICS_OFFSET = 2000
 _RELOAD = "\nA running daemon takes this up at `arenad service reload`, or at SIGHUP."
@@ -39,17 +39,17 @@ def initialize(
         names = [name.strip().lower() for device in devices for name in device.split(",")]
         if not all(names):
             fail("--device needs an ID or a UUID, as `arenad doctor` shows them.", WRONG_USAGE)
-        wishes = Wishes(_check_hosts(hosts), chosen, metrics, names, mutual)
+        wanted = InitOptions(_check_hosts(hosts), chosen, metrics, names, mutual)
         system.create_guarded_folder(root.folder)
         refuse_foreign(root.folder)
-        setup.initialize(wishes)
+        setup.initialize(wanted)
 
         print(f"Made in {places.folder}:" if setup.made else f"{places.folder} is already set up; nothing changed.")
         for path in setup.made:
             print(f"  {path.name}")
         config = setup.config()
         unmet = {
-            "listen": (port and config.listen.port != port) or (config.listen.is_loopback > wishes.listen.is_loopback),
+            "listen": (port and config.listen.port != port) or (config.listen.is_loopback > wanted.listen.is_loopback),
             "metrics.listen": metrics_port and getattr(config.metrics.listen, "port", None) != metrics_port,
             "devices": names and set(config.devices) != set(names),
             "tls.client_ca": mutual and not config.tls.client_ca,
@@ -65,7 +65,7 @@ def initialize(
             )
             return
         where = (f" --instance {instance}" if instance else "") + (f" --dir {_quoted(root.folder)}" if folder else "")
-        if missing := [host for host in wishes.hosts if host not in setup.hosts()]:
+        if missing := [host for host in wanted.hosts if host not in setup.hosts()]:
             options = "".join(f" --host {host}" for host in missing)
             _warn(f"the certificate was kept, and lacks a host. Run `arenad cert renew{where}{options}`.")
         _say_what_next(places, config.listen, instance, as_service=folder is None and system.is_administrator())

@@ -17,7 +17,7 @@ from arenad.client import Client, connect
 from arenad.server.backends.toolchain import zig_cache
 from arenad.server.core.errors import Unavailable
 from arenad.server.system import Child
-from arenad.v1.conventions import state_dir
+from arenad.shared.local_token import state_dir
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from arenad.cli.exits import WRONG_USAGE, fail
 from arenad.server import system
-from arenad.server.host.config import Config
-from arenad.server.host.configfile import load_config, reload_config
-from arenad.server.host.overseer import Overseer
-from arenad.server.host.serving import serve
-from arenad.v1.conventions import Address
+from arenad.server.host.config.file import load_config, reload_config
+from arenad.server.host.config.settings import Config
+from arenad.server.host.processes.launcher import Launcher
+from arenad.server.host.processes.serving import serve
+from arenad.shared.address import Address
 
 
 def run(path: Path | None, listen: str | None, adjust: Callable[[Config], Config] = lambda config: config) -> None:
@@ -29,9 +29,9 @@ def run(path: Path | None, listen: str | None, adjust: Callable[[Config], Config
     serve(config, lambda address: parent.send(str(address)) if parent else None, read_again, _find_overseer())
 
 
-def _find_overseer() -> Overseer:
+def _find_overseer() -> Launcher:
     if sys.platform == "linux" and os.environ.get("NOTIFY_SOCKET"):
         from arenad.server.host.service.linux.notify import Notifier
 
         return Notifier()
-    return Overseer()
+    return Launcher()

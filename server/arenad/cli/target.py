@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 
 from arenad.cli.exits import WRONG_USAGE, fail
 from arenad.client import ArenadError, Client, InvalidArgument, ServerUnavailable, connect
-from arenad.server.host.places import ADMIN, Places
-from arenad.v1.bundle import Bundle
-from arenad.v1.conventions import Address
+from arenad.server.host.access.places import ADMIN, Places
+from arenad.shared.address import Address
+from arenad.shared.bundle import Bundle
 
 if TYPE_CHECKING:  # Commands for one daemon do not wait for this import.
     from arenad.tuning import Member

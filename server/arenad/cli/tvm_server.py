@@ -7,9 +7,9 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from arenad.cli import serve
-from arenad.server.host.config import Config, Tvm
-from arenad.server.host.configfile import ConfigError
-from arenad.v1.conventions import Address
+from arenad.server.host.config.file import ConfigError
+from arenad.server.host.config.settings import Config, Tvm
+from arenad.shared.address import Address
 
 # As TVM's own server has them.
 _PORT, _PORT_END = 9090, 9199

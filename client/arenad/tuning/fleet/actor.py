@@ -9,12 +9,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from arenad.client import ArenadError, AuthError, Client, QuotaExceeded, ServerBusy, ServerUnavailable, SessionLost
-from arenad.tuning.bench import DeviceBench
+from arenad.shared.blame import Blame, blame
+from arenad.tuning.evaluation.evaluator import DeviceEvaluator
 from arenad.tuning.fleet.members import Member
-from arenad.tuning.problem import Problem
+from arenad.tuning.problems.problem import Problem
 from arenad.tuning.records import Configuration, Origin, Trial
-from arenad.tuning.search import key
-from arenad.v1.blame import Blame, blame
+from arenad.tuning.search.strategies import key
 
 _LONGEST_CALL = 1.0
 # Long enough for a supervisor's restart. After that the other devices are a better bet.
@@ -40,7 +40,7 @@ class Loss:
 
 
 @dataclass
-class News:
+class ActorUpdate:
     origin: Origin | None = None
     """Set once the device has the inputs."""
     trials: list[tuple[Trial, float]] = field(default_factory=list)
@@ -56,12 +56,12 @@ class DeviceActor:
         self._problem = problem
         self._changed = threading.Condition()  # guards _orders, _news and _closed
         self._orders: deque[Order] = deque()
-        self._news = News()
+        self._update = ActorUpdate()
         self._closed = False
         self._thread: threading.Thread | None = None
         self._under_way: dict[object, Configuration] = {}  # the thread's own
 
-    def open(self, member: Member, device: str) -> News:
+    def open(self, member: Member, device: str) -> ActorUpdate:
         """The credentials come here and not with the constructor, whose arguments Ray keeps in its control store."""
         with self._changed:
             self._orders.clear()
@@ -69,14 +69,14 @@ class DeviceActor:
         self._thread.start()
         return self.exchange([])
 
-    def exchange(self, batch: list[Order]) -> News:
-        """Takes more work, and returns as soon as there is news, or after a second with none."""
+    def exchange(self, batch: list[Order]) -> ActorUpdate:
+        """Takes more work, and returns as soon as it has an update, or after a second with none."""
         with self._changed:
             self._orders += batch
             self._changed.notify_all()
-            self._changed.wait_for(lambda: self._news != News(), _LONGEST_CALL)
-            news, self._news = self._news, News()
-        return news
+            self._changed.wait_for(lambda: self._update != ActorUpdate(), _LONGEST_CALL)
+            update, self._update = self._update, ActorUpdate()
+        return update
 
     def close(self) -> None:
         """Ends the session in good order if it is idle. A busy one ends with this process."""
@@ -87,9 +87,9 @@ class DeviceActor:
             self._thread.join(_LONGEST_CALL)
 
     @contextlib.contextmanager
-    def _telling(self) -> Iterator[News]:
+    def _telling(self) -> Iterator[ActorUpdate]:
         with self._changed:
-            yield self._news
+            yield self._update
             self._changed.notify_all()
 
     def _live(self, member: Member, device: str) -> None:
@@ -108,32 +108,34 @@ class DeviceActor:
             loss = Loss(str(error), may_pass=isinstance(error, ServerBusy | QuotaExceeded))
         except Exception as error:
             loss = Loss(f"its actor failed: {error!r}.", may_pass=False)
-        with self._telling() as news:
-            news.loss = loss
+        with self._telling() as update:
+            update.loss = loss
 
     def _serve(self, client: Client, address: str, wanted: str) -> None:
         status = client.status()
         if not (device := next((device for device in status.devices if device.id == wanted), None)):
             raise ServerUnavailable(f"the daemon no longer has {wanted}. `arenad status` says why.")
         origin, boot_id = Origin.of(address, device), status.boot_id
-        with contextlib.closing(DeviceBench(client, device, self._problem, origin, resume_for=_RESUME_FOR)) as bench:
-            with self._telling() as news:
-                news.origin = origin
+        with contextlib.closing(
+            DeviceEvaluator(client, device, self._problem, origin, resume_for=_RESUME_FOR)
+        ) as evaluator:
+            with self._telling() as update:
+                update.origin = origin
             while first := self._next_order():
                 if first.suspected_by:  # It is not to be blamed for a daemon that had gone already.
                     client.status()
-                since, resumes = time.monotonic(), bench.resumes
-                for trial in bench.run(self._stretch(first), first.final):
-                    if trial.status == "error" and (losses := bench.resumes - resumes):
+                since, resumes = time.monotonic(), evaluator.resumes
+                for trial in evaluator.run(self._stretch(first), first.final):
+                    if trial.status == "error" and (losses := evaluator.resumes - resumes):
                         before, boot_id = boot_id, client.status().boot_id
                         # With the same daemon still there, it was the link that kept breaking.
                         if blame("", deaths=losses if before != boot_id else 0) is Blame.CRASH:
                             message = f"the daemon at {address} died each time that this was to run."
                             trial = dataclasses.replace(trial, status="crash", message=message)
                     del self._under_way[key(trial.configuration)]
-                    with self._telling() as news:
-                        news.trials.append((trial, time.monotonic() - since))
-                    since, resumes = time.monotonic(), bench.resumes
+                    with self._telling() as update:
+                        update.trials.append((trial, time.monotonic() - since))
+                    since, resumes = time.monotonic(), evaluator.resumes
 
     def _next_order(self) -> Order | None:
         with self._changed:

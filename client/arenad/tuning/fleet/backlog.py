@@ -6,9 +6,9 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
 
+from arenad.shared.blame import Blame, blame
 from arenad.tuning.fleet.actor import Loss, Order
 from arenad.tuning.records import Configuration, Origin, Trial
-from arenad.v1.blame import Blame, blame
 
 
 class Backlog:

@@ -16,10 +16,10 @@ from typing import Any
 
 import psutil
 
+from arenad.shared.address import Address
+from arenad.shared.locking import try_lock
 from arenad.tuning.errors import ProblemError, TuningFailed
 from arenad.tuning.fleet import ray_settings
-from arenad.v1.conventions import Address
-from arenad.v1.locking import try_lock
 
 _PREFIX = "arenad-ray-"
 _LONGEST_PARENT = 18  # Ray's sockets are deep in its folder, and a socket's path has at most 107 bytes.

@@ -9,12 +9,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from arenad.client import ArenadError
+from arenad.shared.address import Address
+from arenad.shared.bundle import Bundle
+from arenad.shared.documents import read_text
 from arenad.tuning.errors import ProblemError
-from arenad.tuning.fields import Field, suggest
 from arenad.tuning.fleet.members import Member
-from arenad.v1.bundle import Bundle
-from arenad.v1.conventions import Address, is_valid_token
-from arenad.v1.documents import read_text
+from arenad.tuning.problems.fields import Field, suggest
+from arenad.v1.conventions import is_valid_token
 
 _WHAT = "fleet file"
 _VERSION = "1"

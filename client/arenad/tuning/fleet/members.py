@@ -7,7 +7,7 @@ from pathlib import Path
 
 from arenad.client import ArenadError, Client, ServerUnavailable, connect
 from arenad.client._credentials import find_credentials
-from arenad.v1.conventions import Address
+from arenad.shared.address import Address
 
 
 @dataclass(frozen=True)

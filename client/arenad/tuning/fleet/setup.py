@@ -1,15 +1,15 @@
-"""A fleet as the user described it, and the way from that to a bench."""
+"""A fleet as the user described it, and the way from that to an evaluator."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from arenad.tuning.errors import ProblemError
-from arenad.tuning.fleet.bench import FleetBench
 from arenad.tuning.fleet.cluster import check_address, running_ray
+from arenad.tuning.fleet.evaluator import FleetEvaluator
+from arenad.tuning.fleet.finder import DeviceFinder
 from arenad.tuning.fleet.members import Member
-from arenad.tuning.fleet.roster import Roster
-from arenad.tuning.problem import Problem
+from arenad.tuning.problems.problem import Problem
 
 
 @dataclass(frozen=True)
@@ -40,10 +40,10 @@ class Fleet:
                 )
 
     @contextlib.contextmanager
-    def bench(self, roster: Roster, problem: Problem, ahead: int) -> Iterator[FleetBench]:
+    def evaluator(self, finder: DeviceFinder, problem: Problem, ahead: int) -> Iterator[FleetEvaluator]:
         with (
-            contextlib.closing(roster),
-            running_ray(self.ray, len(roster.seats), problem.data_bytes) as ray,
-            contextlib.closing(FleetBench(ray, roster, problem, self.warn, ahead, self.patience)) as bench,
+            contextlib.closing(finder),
+            running_ray(self.ray, len(finder.placements), problem.data_bytes) as ray,
+            contextlib.closing(FleetEvaluator(ray, finder, problem, self.warn, ahead, self.patience)) as evaluator,
         ):
-            yield bench
+            yield evaluator

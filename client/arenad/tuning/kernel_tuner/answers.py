@@ -16,7 +16,7 @@ from kernel_tuner.accuracy import Tunable
 from numpy.typing import NDArray
 
 from arenad.client import SweepResult
-from arenad.client._problem import SweepOptions
+from arenad.client._spec import SweepOptions
 from arenad.tuning.kernel_tuner.arguments import array_indices, flatten, unflatten
 
 _RTOL = 1e-5  # NumPy's default, which Kernel Tuner leaves alone
@@ -26,7 +26,7 @@ _FOR_CAST = 0.01
 
 
 @dataclass
-class Check:
+class AnswerCheck:
     tuning_options: Any
     output_observers: Sequence[Any]
     on_daemon: bool = True

@@ -11,13 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from arenad.client import Candidate, Device, Sweeper
-from arenad.client._problem import SweepOptions
-from arenad.tuning.headers import Headers
+from arenad.client._spec import SweepOptions
+from arenad.shared.options import ANY_NUMBERS
 from arenad.tuning.kernel_tuner.arguments import array_indices, as_argument, unflatten
 from arenad.tuning.kernel_tuner.errors import Unsupported, as_error
 from arenad.tuning.kernel_tuner.remote import Remote, backend_of
-from arenad.tuning.sources import read_source
-from arenad.v1.options import ANY_NUMBERS
+from arenad.tuning.sources.code import read_source
+from arenad.tuning.sources.headers import Headers
 
 _HOST_COMPILER = re.compile(r"(^|[/\\])(g\+\+|gcc|clang\+\+|clang|c\+\+|cc)(-[\d.]+)?(\.exe)?$")
 _USES_GPU = re.compile(r"\b__global__\b|#\s*include\s*[<\"](cuda|hip/|CL/)")

@@ -13,11 +13,11 @@ from kernel_tuner.observers.observer import BenchmarkObserver, OutputObserver
 from kernel_tuner.runners.sequential import SequentialRunner
 
 from arenad.client import SweepResult
-from arenad.tuning.kernel_tuner.answers import Check
+from arenad.tuning.kernel_tuner.answers import AnswerCheck
 from arenad.tuning.kernel_tuner.backend import Backend
 from arenad.tuning.kernel_tuner.errors import Unsupported, as_error, costs_only_itself
 from arenad.tuning.kernel_tuner.remote import Remote
-from arenad.tuning.kernel_tuner.search import Outcome, Params, Search
+from arenad.tuning.kernel_tuner.search import Outcome, Params, SweepSeries
 
 _LIVE_HOOKS = ("before_start", "after_start", "during", "after_finish")
 
@@ -47,7 +47,7 @@ class RemoteInterface(core.DeviceInterface):  # type: ignore[misc]
             _check_observer(observer)
             observer.register_device(self.dev)
         self._quiet = quiet
-        self._search: Search | None = None
+        self._series: SweepSeries | None = None
         self._foreseen: deque[Params] = deque()
         self._outcomes: Generator[Outcome] | None = None
         if not quiet:
@@ -68,15 +68,15 @@ class RemoteInterface(core.DeviceInterface):  # type: ignore[misc]
     def compile_and_benchmark(
         self, kernel_source: Any, gpu_args: object, params: Params, kernel_options: Any, to: Any
     ) -> dict[str, Any]:
-        if not self._search:
-            self._search = Search(
+        if not self._series:
+            self._series = SweepSeries(
                 self.dev,
                 lambda params: self.create_kernel_instance(kernel_source, kernel_options, params, to.verbose),
                 kernel_options,
-                Check(to, [observer for observer in self._observers if isinstance(observer, OutputObserver)]),
+                AnswerCheck(to, [observer for observer in self._observers if isinstance(observer, OutputObserver)]),
                 self.iterations,
             )
-        instance, result = self._outcome(self._search, params)
+        instance, result = self._outcome(self._series, params)
         entry: dict[str, Any] = {"compile_time": 0, "verification_time": 0, "benchmark_time": 0}
         if result is None:
             return {"__error__": util.InvalidConfig(), **entry}
@@ -84,19 +84,19 @@ class RemoteInterface(core.DeviceInterface):  # type: ignore[misc]
         entry["compile_time"] = 1000 * result.compile_seconds
         if result.timing is None:
             return {"__error__": self._failure(result, params, to.verbose), **entry}
-        if self._search.downloads:
+        if self._series.downloads:
             began = time.perf_counter()
-            self._search.check.judge(instance, result)
+            self._series.check.judge(instance, result)
             entry["verification_time"] = 1000 * (time.perf_counter() - began)
         times = list(result.timing.samples_ms)
         entry["benchmark_time"] = sum(times)
         return {**self._observe(result, params), "time": np.average(times), "times": times, **entry}
 
     def close(self) -> None:
-        if self._search:
-            self._search.close()
+        if self._series:
+            self._series.close()
 
-    def _outcome(self, search: Search, params: Params) -> Outcome:
+    def _outcome(self, search: SweepSeries, params: Params) -> Outcome:
         if not self._foreseen or _key(self._foreseen[0].values()) != _key(params.values()):
             self._forget()
             self._foreseen.append(dict(params))

@@ -6,7 +6,7 @@ from typing import Unpack
 
 from arenad.client import Client, Device, InvalidArgument, Sweeper
 from arenad.client._candidates import SweepArgument
-from arenad.client._problem import SweepOptions
+from arenad.client._spec import SweepOptions
 from arenad.tuning.kernel_tuner.errors import Unsupported
 
 # From Kernel Tuner's `lang` to the daemon's back end.

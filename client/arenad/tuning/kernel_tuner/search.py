@@ -11,7 +11,7 @@ import numpy as np
 from kernel_tuner import util
 
 from arenad.client import Candidate, Sweeper, SweepResult
-from arenad.tuning.kernel_tuner.answers import Check
+from arenad.tuning.kernel_tuner.answers import AnswerCheck
 from arenad.tuning.kernel_tuner.backend import Backend
 from arenad.tuning.kernel_tuner.errors import Unsupported
 
@@ -28,9 +28,14 @@ class _Job:
     """Stands for all that is fixed when a sweeper opens. None for an invalid configuration."""
 
 
-class Search:
+class SweepSeries:
     def __init__(
-        self, backend: Backend, instantiate: Callable[[Params], Any], kernel_options: Any, check: Check, samples: int
+        self,
+        backend: Backend,
+        instantiate: Callable[[Params], Any],
+        kernel_options: Any,
+        check: AnswerCheck,
+        samples: int,
     ) -> None:
         self._backend = backend
         self._instantiate = instantiate

@@ -9,11 +9,11 @@ from typing import TextIO
 from xml.etree.ElementTree import Element, tostring
 
 from arenad.tuning.records import Configuration, Run, describe
-from arenad.tuning.remarks import cautions, check_of
 from arenad.tuning.results.effects import find_effects
 from arenad.tuning.results.entries import Entry, Measured, by_group, rank
 from arenad.tuning.results.markup import Child, tag
 from arenad.tuning.results.plots import plot_effect, plot_progress
+from arenad.tuning.results.remarks import cautions, check_of
 from arenad.tuning.results.text import format_factor, format_time, printable, shorten
 
 _VERSION = 1

@@ -3,7 +3,7 @@
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from arenad.cli.demo.matmul import SOURCE, Problem, variants
+from arenad.cli.demo.matmul import SOURCE, MatrixProduct, variants
 from arenad.cli.demo.victim import kill_a_client
 from arenad.cli.exits import fail
 from arenad.cli.private import PrivateDaemon, private_daemon
@@ -20,7 +20,7 @@ def run() -> None:
     with private_daemon({}) as daemon:
         before = daemon.client.status()
         device = _choose(before.devices)
-        problem = Problem(device)
+        problem = MatrixProduct(device)
         console.print(f"It is at {daemon.client.address}, with boot ID {before.boot_id}.")
         console.print(f"Tuning a {problem.size} x {problem.size} matrix multiply on {device.id}, {device.name}.\n")
         results = _tune(daemon, problem, console)
@@ -47,7 +47,7 @@ def _choose(devices: list[Device]) -> Device:
     return max(safe, key=lambda device: device.id.startswith("opencl"))
 
 
-def _tune(daemon: PrivateDaemon, problem: Problem, console: Console) -> list[SweepResult]:
+def _tune(daemon: PrivateDaemon, problem: MatrixProduct, console: Console) -> list[SweepResult]:
     space, results = list(map(problem.candidate, variants())), list[SweepResult]()
     columns = (TextColumn("{task.description:<28}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
     sweeper = daemon.client.sweeper(
@@ -68,7 +68,7 @@ def _tune(daemon: PrivateDaemon, problem: Problem, console: Console) -> list[Swe
     return results
 
 
-def _rank(results: list[SweepResult], problem: Problem, console: Console) -> None:
+def _rank(results: list[SweepResult], problem: MatrixProduct, console: Console) -> None:
     timed = sorted(((r.timing, r.candidate.tag) for r in results if r.timing), key=lambda pair: pair[0].median_ms)
     rows: list[list[object]] = [
         [rank, candidate, "ok", f"{t.median_ms:.3f}", f"{problem.flops / t.median_ms / 1e6:.1f}", _interval(t)]

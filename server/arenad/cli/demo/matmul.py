@@ -7,7 +7,7 @@ import numpy as np
 
 from arenad.client import Candidate, Case, Device, Output
 from arenad.client._candidates import SweepArgument
-from arenad.client._problem import SweepOptions
+from arenad.client._spec import SweepOptions
 
 # Each work-item, or each pass of the loops on cpu, computes a tile of ROWS x COLS.
 SOURCE = """
@@ -65,7 +65,7 @@ def variants() -> list[Variant]:
     return space
 
 
-class Problem:
+class MatrixProduct:
     size = 256
     flops = 2 * size**3
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from arenad.cli.demo.matmul import SOURCE, Problem, Variant
+from arenad.cli.demo.matmul import SOURCE, MatrixProduct, Variant
 from arenad.cli.exits import fail
 from arenad.cli.private import PrivateDaemon
 from arenad.client import Device, Status, connect
@@ -41,7 +41,7 @@ def kill_a_client(daemon: PrivateDaemon, device: Device) -> str:
 def _be_killed(address: str, device_id: str) -> None:
     with adopt_parent(), connect(address) as client, client.session(device_id) as session:
         session.alloc(64 << 20, np.uint8).fill(1)
-        problem = Problem(next(device for device in client.devices() if device.id == device_id))
+        problem = MatrixProduct(next(device for device in client.devices() if device.id == device_id))
         endless = problem.candidate(Variant(2, 8, "never ends"))
         kernel = session.compile(SOURCE, defines=endless.defines).kernel("matmul")
         arrays = [session.alloc(problem.size**2, "float32"), *map(session.upload, problem.inputs)]

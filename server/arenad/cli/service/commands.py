@@ -15,9 +15,9 @@ from arenad.cli.private import private_daemon
 from arenad.client import ArenadError, Device
 from arenad.server import system
 from arenad.server.core.errors import Unavailable
-from arenad.server.host.config import BACKENDS, Config
-from arenad.server.host.configfile import load_config
-from arenad.server.host.places import Places
+from arenad.server.host.access.places import Places
+from arenad.server.host.config.file import load_config
+from arenad.server.host.config.settings import BACKENDS, Config
 from arenad.server.host.service.control import Control, Needs, Step
 from arenad.server.host.service.report import Report, read_report
 

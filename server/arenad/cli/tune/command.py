@@ -14,7 +14,7 @@ from arenad.cli.target import Target, fleet_of, with_options
 from arenad.cli.tune.display import Display
 from arenad.tuning import ProblemError
 from arenad.tuning.fleet.setup import Fleet
-from arenad.tuning.sources import BACKENDS
+from arenad.tuning.sources.code import BACKENDS
 from arenad.tuning.tuner import Tuner
 
 

@@ -10,9 +10,9 @@ from rich.table import Column
 
 from arenad.tuning import Progress, Run, Trial
 from arenad.tuning.records import describe
-from arenad.tuning.remarks import cautions, check_of
 from arenad.tuning.results.entries import list_entries
-from arenad.tuning.standings import rankings
+from arenad.tuning.results.remarks import cautions, check_of
+from arenad.tuning.search.standings import rankings
 from arenad.tuning.tuner import Tuner
 
 _QUIET_SECONDS = 10

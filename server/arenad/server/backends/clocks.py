@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
-from arenad.server.backends.selftest import PATIENCE, queue_on
+from arenad.server.backends.selftest import COMPILE_LIMIT, queue_on
 from arenad.server.core.arena import Kind
 from arenad.server.core.device import Device
 from arenad.server.core.kernels import Launch, Source
@@ -72,10 +72,10 @@ def check_clock(device: OwnClock) -> str:
     with queue_on(device) as (arena, queue):
         with arena.reserve(Kind.BUFFER) as slot:
             io = slot.fill(queue.allocate(8))
-        build = device.compile(device.clock_test(), PATIENCE)
+        build = device.compile(device.clock_test(), COMPILE_LIMIT)
         with arena.reserve(Kind.MODULE) as slot:
             module = slot.fill(queue.load(build, arena))
-        run = module.prepare(Launch(0, "chain", grid=(1,), block=(1,)), [io], PATIENCE)
+        run = module.prepare(Launch(0, "chain", grid=(1,), block=(1,)), [io], COMPILE_LIMIT)
 
         def read(rounds: int) -> Reading:
             io.write(0, struct.pack("<II", rounds, 1))

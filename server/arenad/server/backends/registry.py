@@ -9,12 +9,12 @@ from types import ModuleType
 from arenad.server.backends.clocks import OwnClock, check_clock
 from arenad.server.backends.cuda.presence import extra_for_driver
 from arenad.server.backends.selftest import probe, prove_guard
-from arenad.server.backends.workshop import Workshop
+from arenad.server.backends.support import BackendSupport
 from arenad.server.core.device import Device
 from arenad.server.core.errors import Unavailable
-from arenad.server.core.notes import InFlight, Note
+from arenad.server.core.in_flight import InFlight, InFlightSlot
 
-# Each module has `discover(workshop) -> list[Device]`. The function names the extra that brings its packages, or
+# Each module has `discover(support) -> list[Device]`. The function names the extra that brings its packages, or
 # raises `Unavailable` where importing them would be a waste of time.
 _BACKENDS: dict[str, tuple[str, Callable[[], str]]] = {
     "cuda": ("arenad.server.backends.cuda.device", extra_for_driver),
@@ -49,14 +49,14 @@ def preload(backends: Sequence[str] | None) -> None:
             _import(name)
 
 
-def open_devices(selection: Selection, workshop: Workshop, note: Note) -> Inventory:
+def open_devices(selection: Selection, support: BackendSupport, note: InFlightSlot) -> Inventory:
     """`note` says what is being opened, so that a driver that kills the process is set aside by the next."""
     inventory = Inventory()
     found: list[Device] = []
     for name in selection.backends or NAMES:
         with _attempt(name, inventory, note):
             _refuse_if_set_aside(name, selection)
-            found += _import(name).discover(workshop)
+            found += _import(name).discover(support)
     for device in sorted(found, key=lambda device: device.info.id.partition(":")[0]):
         info = device.info
         if selection.devices is None or _names(device).intersection(map(str.lower, selection.devices)):
@@ -96,7 +96,7 @@ def _import(name: str) -> ModuleType:
 
 
 @contextlib.contextmanager
-def _attempt(name: str, inventory: Inventory, note: Note) -> Iterator[None]:
+def _attempt(name: str, inventory: Inventory, note: InFlightSlot) -> Iterator[None]:
     note.write(InFlight(0, name, "its probe").encode())
     try:
         yield

@@ -7,11 +7,11 @@ import time
 from collections.abc import Iterator
 
 from arenad.server.core.arena import Arena, Kind
-from arenad.server.core.device import Device, Patience, Queue
+from arenad.server.core.device import CompileLimit, Device, Queue
 from arenad.server.core.errors import DeviceLost, KernelFault, Poisoned, Refusal, SessionEnded, Unavailable
 from arenad.server.core.kernels import Launch
 
-PATIENCE = Patience(120, lambda _interrupt: contextlib.nullcontext())
+COMPILE_LIMIT = CompileLimit(120, lambda _interrupt: contextlib.nullcontext())
 _STARTED = struct.pack("<i", 1)
 _TIME_TO_START = 0.25
 
@@ -37,10 +37,10 @@ def _stops_midway(device: Device, *, watch: bool) -> bool:
     with queue_on(device) as (arena, queue):
         with arena.reserve(Kind.BUFFER) as slot:
             flag = slot.fill(queue.allocate(4))
-        build = device.compile(device.bounded_spin(), PATIENCE)
+        build = device.compile(device.bounded_spin(), COMPILE_LIMIT)
         with arena.reserve(Kind.MODULE) as slot:
             module = slot.fill(queue.load(build, arena))
-        run = module.prepare(Launch(0, "spin", grid=(1,), block=(1,)), [flag], PATIENCE)
+        run = module.prepare(Launch(0, "spin", grid=(1,), block=(1,)), [flag], COMPILE_LIMIT)
         over = threading.Event()
         flag.read(0, 4)  # A first transfer may set up what would wait for the kernel.
 

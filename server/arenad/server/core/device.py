@@ -36,7 +36,7 @@ class DeviceInfo:
 
 
 @dataclass(frozen=True)
-class Patience:
+class CompileLimit:
     """How long a compile may take, and how its session calls it off."""
 
     seconds: float | None
@@ -78,7 +78,7 @@ _NOT_SCREENED = Screened()
 Timed = Callable[[float], AbstractContextManager[object]]
 
 
-class Run(Protocol):
+class Runnable(Protocol):
     """A client's code, ready to run any number of times."""
 
     def screen(self, arena: Arena, timed: Timed, on_output: Callable[[bytes], None]) -> Screened:
@@ -118,10 +118,10 @@ class Module(Resource, Protocol):
     def memory_bytes(self) -> int:
         """Its static data, and what its kernels have allocated."""
 
-    def initializer(self) -> Run | None:
+    def initializer(self) -> Runnable | None:
         """Its constructors, if it has any."""
 
-    def prepare(self, launch: Launch, values: Sequence[Value], patience: Patience) -> Run:
+    def prepare(self, launch: Launch, values: Sequence[Value], limit: CompileLimit) -> Runnable:
         """Does all that a launch needs short of running it, off the device's turn."""
 
     def resources(self, kernel: str) -> Resources | None:
@@ -141,7 +141,7 @@ class Queue(Resource, Protocol):
     def load(self, build: Build, arena: Arena) -> Module:
         """Runs none of the client's code. Any file that the module needs goes into `arena`."""
 
-    def anticipate(self, build: Build, launch: Launch, patience: Patience) -> None:
+    def anticipate(self, build: Build, launch: Launch, limit: CompileLimit) -> None:
         """On any thread: has the workers do, and cache, whatever more `prepare` will ask of them for this launch."""
         return
 
@@ -166,9 +166,9 @@ class Device(Protocol):
     def bounded_spin(self) -> Source:
         """A kernel `spin(int *flag)` that sets *flag to 1, and to 2 when it ends by itself a second or so later."""
 
-    def compile(self, source: Source, patience: Patience) -> Build: ...
+    def compile(self, source: Source, limit: CompileLimit) -> Build: ...
 
-    def inspect(self, binary: bytes, patience: Patience) -> Build:
+    def inspect(self, binary: bytes, limit: CompileLimit) -> Build:
         """Makes sure, outside the daemon, that a prebuilt binary loads."""
 
     def open_queue(self) -> Queue: ...

@@ -11,16 +11,16 @@ from arenad.server import system
 from arenad.server.core.activities import CodeRun
 from arenad.server.core.arena import Arena, Slot
 from arenad.server.core.checks import check_seconds
-from arenad.server.core.device import HOST, Module, Outcome, Run
+from arenad.server.core.device import HOST, Module, Outcome, Runnable
 from arenad.server.core.ending import Reason
 from arenad.server.core.errors import InvalidArgument, KernelFault, Poisoned, SessionEnded
+from arenad.server.core.host_arrays import Contents
+from arenad.server.core.in_flight import InFlight
 from arenad.server.core.kernels import Signature
 from arenad.server.core.lifecycle import Lifecycle
-from arenad.server.core.notes import InFlight
 from arenad.server.core.outbox import Outbox
 from arenad.server.core.policy import Timeouts
 from arenad.server.core.scopes import Activity
-from arenad.server.core.staged import Contents
 from arenad.server.core.units import format_seconds
 
 T = TypeVar("T")
@@ -50,8 +50,8 @@ class Loaded:
 
 
 @dataclass(slots=True)  # Not frozen, which would make each five times as dear to build.
-class Ready:
-    run: Run
+class PreparedLaunch:
+    run: Runnable
     loaded: Loaded
     what: str
     note: bytes
@@ -103,7 +103,7 @@ class Runner:
         if cores and not cores <= (allowed := self._turns.processors):
             raise InvalidArgument(f"the daemon may use the cores {sorted(allowed)}, not {sorted(cores - allowed)[:8]}.")
 
-    def ready(self, run: Run, loaded: Loaded, what: str, timeout: float | None) -> Ready:
+    def ready(self, run: Runnable, loaded: Loaded, what: str, timeout: float | None) -> PreparedLaunch:
         if not (note := self._notes.get(what)):
             if len(self._notes) >= _MOST_NOTES:
                 self._notes.clear()
@@ -111,9 +111,9 @@ class Runner:
             self._notes[what] = note
             if self._info.clock_note:
                 self._outbox.notice(self._info.clock_note)
-        return Ready(run, loaded, what, note, self._within_reset_time(timeout or self._timeouts.launch))
+        return PreparedLaunch(run, loaded, what, note, self._within_reset_time(timeout or self._timeouts.launch))
 
-    def launch(self, runs: Sequence[Ready], outcomes: list[Outcome], command: Activity) -> None:
+    def launch(self, runs: Sequence[PreparedLaunch], outcomes: list[Outcome], command: Activity) -> None:
         """In order, with as few hand-overs as is fair."""
         waiting = deque(runs)
 
@@ -133,7 +133,7 @@ class Runner:
 
     def measure(
         self,
-        runs: Sequence[Ready],
+        runs: Sequence[PreparedLaunch],
         sample: Sample,
         steps: Sequence[Callable[[], None]],
         cores: frozenset[int],
@@ -179,7 +179,7 @@ class Runner:
         finally:
             system.allow_processors(self._turns.processors)
 
-    def _screen(self, ready: Ready) -> Ready:
+    def _screen(self, ready: PreparedLaunch) -> PreparedLaunch:
         def timed(stretch: float) -> CodeRun:
             if ready.timeout and (limit := self._info.max_launch_seconds):
                 stretch = min(stretch, limit * _LONGEST_RUN / ready.timeout)
@@ -190,7 +190,7 @@ class Runner:
             self._outbox.notice(f"{ready.what} runs unguarded: {screened.unguarded}.")
         return replace(ready, expected=screened.seconds) if screened.seconds else ready
 
-    def _time(self, runs: Sequence[Ready], steps: Sequence[Callable[[], None]], activity: Activity) -> Outcome:
+    def _time(self, runs: Sequence[PreparedLaunch], steps: Sequence[Callable[[], None]], activity: Activity) -> Outcome:
         for _ in range(_TRIES_FOR_A_SAMPLE):
             activity.renew()
             for step in steps:
@@ -200,17 +200,17 @@ class Runner:
         self._outbox.notice(f"some times of {runs[0].what} include a delay on the daemon's host, which is overloaded.")
         return outcome
 
-    def _execute(self, ready: Ready) -> Outcome:
+    def _execute(self, ready: PreparedLaunch) -> Outcome:
         spare = _MODULE_ALLOWANCE - ready.loaded.module.memory_bytes
         room = self._arena.room + (spare if spare > 0 else 0)
         with self._running(ready, 1):
             return ready.run.execute(room, self._outbox.print)
 
-    def _running(self, ready: Ready, stretch: float) -> CodeRun:
+    def _running(self, ready: PreparedLaunch, stretch: float) -> CodeRun:
         scope, stop = self._lifecycle.scope, ready.run.stop
         return CodeRun(scope, self._silicon, ready.what, ready.note, stop, ready.timeout, stretch, ready.expected)
 
-    def _answer_for(self, work: Callable[[Ready], T], ready: Ready) -> T:
+    def _answer_for(self, work: Callable[[PreparedLaunch], T], ready: PreparedLaunch) -> T:
         """The code's fault ends the session, and what it takes is charged."""
         loaded = ready.loaded
         try:

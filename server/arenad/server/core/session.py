@@ -9,16 +9,16 @@ from structlog.typing import FilteringBoundLogger
 
 from arenad.server.core.arena import Arena, Kind, Slot
 from arenad.server.core.checks import check_dialect, check_launch, check_size, check_source, shorter
-from arenad.server.core.device import Buffer, Build, Outcome, Patience, Queue, Value
+from arenad.server.core.device import Buffer, Build, CompileLimit, Outcome, Queue, Value
 from arenad.server.core.ending import Listener, Reason
 from arenad.server.core.errors import DeviceLost, InvalidArgument, NoRoom, Poisoned, QuotaExceeded, SessionEnded
+from arenad.server.core.host_arrays import Contents, HostArray
 from arenad.server.core.kernels import BufferArgument, Launch, Resources, Signature, Source
 from arenad.server.core.lifecycle import Lifecycle, State
 from arenad.server.core.outbox import Outbox
 from arenad.server.core.policy import Limits, Timeouts
-from arenad.server.core.runner import Loaded, Ready, Runner, Sample, Setting, chargeable
+from arenad.server.core.runner import Loaded, PreparedLaunch, Runner, Sample, Setting, chargeable
 from arenad.server.core.scopes import Activity
-from arenad.server.core.staged import Contents, Staged
 from arenad.server.core.units import format_bytes, quote
 
 _UNKNOWN_CACHE_BYTES = 128 << 20
@@ -75,7 +75,7 @@ class Session:
     def end_if_device_lost(self) -> None:
         """Any thread may call this. A sweep has nothing on the device but what its candidate has, and goes on."""
         try:
-            if self._modules or not all(isinstance(buffer, Staged) for buffer, _ in list(self._buffers.values())):
+            if self._modules or not all(isinstance(buffer, HostArray) for buffer, _ in list(self._buffers.values())):
                 self.queue.check()
         except DeviceLost as error:
             self.lifecycle.end(Reason.DEVICE_RESET, str(error))
@@ -92,7 +92,7 @@ class Session:
                         f"{self.device.info.id} allows for one. Split it."
                     )
                 with self._turns.copying(command):
-                    self._buffers[handle] = slot.fill(Staged(size) if on_host else self.queue.allocate(size)), slot
+                    self._buffers[handle] = slot.fill(HostArray(size) if on_host else self.queue.allocate(size)), slot
 
     def write(self, handle: int, offset: int, data: bytes | memoryview) -> None:
         with self.lifecycle.command("writing to a buffer", len(data)) as command:
@@ -129,9 +129,9 @@ class Session:
             with self._turns.copying(command):
                 original.copy_to(buffer)
 
-    def staged(self, handle: int) -> Staged:
+    def host_array(self, handle: int) -> HostArray:
         """Inside a command."""
-        if not isinstance(buffer := self._buffer(handle), Staged):
+        if not isinstance(buffer := self._buffer(handle), HostArray):
             raise InvalidArgument(f"buffer {handle} is on the device. A sweep's arrays must be allocated `on_host`.")
         return buffer
 
@@ -168,22 +168,22 @@ class Session:
     # ---- Modules ----
 
     def compile(self, handle: int, source: Source, timeout: float | None = None) -> Build:
-        return self._install(handle, lambda command: self.build(source, self.patience(command, timeout)))
+        return self._install(handle, lambda command: self.build(source, self.compile_limit(command, timeout)))
 
     def load(self, handle: int, binary: bytes) -> Build:
-        return self._install(handle, lambda command: self.build(binary, self.patience(command)))
+        return self._install(handle, lambda command: self.build(binary, self.compile_limit(command)))
 
     def install(self, handle: int, build: Build) -> None:
         self._install(handle, lambda _command: build)
 
-    def build(self, code: Source | bytes, patience: Patience) -> Build:
+    def build(self, code: Source | bytes, limit: CompileLimit) -> Build:
         """Takes nothing of the arena, so any thread may call it."""
         if isinstance(code, bytes):
             check_size("the binary", len(code), self.limits.binary_size, "limits.binary_size")
-            return self.device.inspect(code, patience)
+            return self.device.inspect(code, limit)
         check_source(code, self.limits.source_size)
         check_dialect(code, self.device.info)
-        return self.device.compile(code, patience)
+        return self.device.compile(code, limit)
 
     def unload(self, handle: int) -> None:
         with self.lifecycle.command("unloading a module"):
@@ -253,19 +253,19 @@ class Session:
             raise InvalidArgument(f"this session has no module {handle}: it was unloaded, or never loaded here.")
         return self._modules[handle]
 
-    def patience(self, waiter: Activity, asked: float | None = None) -> Patience:
-        return Patience(shorter("the compile timeout", asked, self.timeouts.compile), waiter.waiting)
+    def compile_limit(self, waiter: Activity, asked: float | None = None) -> CompileLimit:
+        return CompileLimit(shorter("the compile timeout", asked, self.timeouts.compile), waiter.waiting)
 
     # ---- Running ----
 
     def launch(self, launches: Sequence[Launch], outcomes: list[Outcome]) -> None:
         """Runs them in order. If one fails, `outcomes` has those before it."""
         with self.lifecycle.command("preparing a launch") as command:
-            waiting: list[Ready] = []
-            patience = self.patience(command)
+            waiting: list[PreparedLaunch] = []
+            limit = self.compile_limit(command)
             try:
                 for launch in launches:
-                    waiting.append(self._prepare(launch, patience))
+                    waiting.append(self._prepare(launch, limit))
             finally:  # Those before a refused one still run.
                 self._runner.launch(waiting, outcomes, command)
 
@@ -276,7 +276,7 @@ class Session:
     def measure_together(self, launches: Sequence[Launch], sample: Sample, setting: Setting) -> None:
         """One run makes them all in order, and its time is the sum of theirs."""
         with self.lifecycle.command("preparing a launch") as command:
-            ready = [self._prepare(launch, self.patience(command)) for launch in launches]
+            ready = [self._prepare(launch, self.compile_limit(command)) for launch in launches]
             steps: list[Callable[[], None]] = [
                 partial(original.copy_to, self._buffer(handle)) for handle, original in setting.restore.items()
             ]
@@ -300,7 +300,7 @@ class Session:
         self._runner.check_timeout(timeout)
         self._runner.check_cores(cores)
 
-    def _prepare(self, launch: Launch, patience: Patience) -> Ready:
+    def _prepare(self, launch: Launch, limit: CompileLimit) -> PreparedLaunch:
         if self.lifecycle.has_ended():
             raise SessionEnded
         loaded = self._module(launch.module)
@@ -309,12 +309,12 @@ class Session:
         values: list[Value] = []
         for argument in launch.arguments:
             value = self._buffer(argument.handle) if isinstance(argument, BufferArgument) else argument
-            if isinstance(value, Staged):
+            if isinstance(value, HostArray):
                 raise InvalidArgument(
                     "a buffer on the host is only for a sweep's candidates. Allocate one on the device."
                 )
             values.append(value)
-        run = loaded.module.prepare(launch, values, patience)
+        run = loaded.module.prepare(launch, values, limit)
         return self._runner.ready(run, loaded, f"kernel {quote(launch.kernel)}", launch.timeout)
 
 

@@ -17,8 +17,8 @@ from arenad.server.core.checks import shorter
 from arenad.server.core.device import HOST, Device
 from arenad.server.core.ending import Ending, Listener, Reason
 from arenad.server.core.errors import InvalidArgument, Poisoned, ServerBusy, ServerUnavailable
+from arenad.server.core.in_flight import InFlightFile
 from arenad.server.core.lifecycle import Lifecycle
-from arenad.server.core.notes import Notebook
 from arenad.server.core.observer import Observer
 from arenad.server.core.policy import Limits, Timeouts, bytes_of
 from arenad.server.core.quota import Quota
@@ -42,7 +42,7 @@ class Sessions:
         limits: Limits,
         timeouts: Timeouts,
         watchdog: Watchdog,
-        notebook: Notebook,
+        in_flight: InFlightFile,
         log: FilteringBoundLogger,
         on_restart: Callable[[str], None],
         observer: Observer | None = None,
@@ -63,7 +63,7 @@ class Sessions:
         silicon = {
             name: Silicon(
                 Turns(name, partial(observer.waited, name), quieten_host if name == HOST else nullcontext),
-                notebook.new_note(),
+                in_flight.new_slot(),
                 watchdog.clock,
             )
             for name in {device.info.silicon for device in devices}
@@ -183,7 +183,7 @@ class Sessions:
         with self._changed:
             self._refusal = why
 
-    def end(self, number: int, why: str, patience: float) -> bool | None:
+    def end(self, number: int, why: str, timeout: float) -> bool | None:
         """On an operator's word. Whether the arena was released within that time; None if no such session is open."""
         with self._changed:
             session = self._open.get(number)
@@ -191,7 +191,7 @@ class Sessions:
             return None
         session.lifecycle.end(Reason.OPERATOR, why)
         with self._changed:
-            return self._changed.wait_for(lambda: number not in self._open, patience)
+            return self._changed.wait_for(lambda: number not in self._open, timeout)
 
     def end_all(self, reason: Reason, why: str) -> None:
         with self._changed:

@@ -4,14 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from arenad.server.core.device import Device
-from arenad.server.core.notes import Note
+from arenad.server.core.in_flight import InFlightSlot
 from arenad.server.core.turns import Turns
 
 
 class Silicon:
     """It runs one client's code at a time, on the thread of its `turns`."""
 
-    def __init__(self, turns: Turns, note: Note, clock: Callable[[], float]) -> None:
+    def __init__(self, turns: Turns, note: InFlightSlot, clock: Callable[[], float]) -> None:
         self.turns = turns
         self.clock = clock
         self._note = note

@@ -1,1 +1,1 @@
-"""Timing."""
+"""Timing a kernel: warming up, sampling, and a GPU's conditions meanwhile."""

@@ -10,7 +10,7 @@ _LEAST_GROWTH = 1.618
 
 
 @dataclass(frozen=True)
-class Plan:
+class Repeats:
     number: int  # calls whose mean is one result
     repeat: int  # results
     least_seconds: float  # for one result's calls; `number` grows until they take so long
@@ -25,26 +25,26 @@ class Plan:
             )
 
 
-class Evaluation:
+class TimeEvaluator:
     """Says how many calls to make next, and is told how long they took.
 
     A result's calls are made in runs of about `run_seconds`, so that a launch's timeout is never for many slow calls.
     """
 
-    def __init__(self, plan: Plan, run_seconds: float) -> None:
+    def __init__(self, repeats: Repeats, run_seconds: float) -> None:
         self.results: list[float] = []  # seconds a call
         self.pause = 0.0  # before the next run
         self.starts_result = False
-        self._plan = plan
+        self._repeats = repeats
         self._run_seconds = run_seconds
-        self._number = plan.number
+        self._number = repeats.number
         self._fitting = 0  # calls in a run; 0 until the warm-up is done
         self._calls, self._seconds, self._elapsed = 0, 0.0, 0.0
         self._zeros = 0
 
     @property
     def done(self) -> bool:
-        return len(self.results) == self._plan.repeat
+        return len(self.results) == self._repeats.repeat
 
     @property
     def wanted(self) -> int:
@@ -66,14 +66,14 @@ class Evaluation:
             self._calls, self._seconds, self._elapsed = 0, 0.0, 0.0
 
     def _conclude(self) -> None:
-        plan = self._plan
+        repeats = self._repeats
         self._zeros += not self._elapsed
-        if self._elapsed < plan.least_seconds and self._zeros < plan.zero_limit:
+        if self._elapsed < repeats.least_seconds and self._zeros < repeats.zero_limit:
             if self._elapsed:
-                enough = plan.least_seconds / self._elapsed * self._calls + 1
+                enough = repeats.least_seconds / self._elapsed * self._calls + 1
                 self._number = math.floor(max(enough, self._number * _LEAST_GROWTH))
             return
-        if len(self.results) % plan.cooldown_every == 0:
-            self.pause = plan.cooldown_seconds
+        if len(self.results) % repeats.cooldown_every == 0:
+            self.pause = repeats.cooldown_seconds
         self.results.append(self._seconds / self._calls)
         self.starts_result, self._zeros = True, 0

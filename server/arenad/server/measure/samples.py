@@ -7,7 +7,7 @@ import statistics
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from arenad.v1.conventions import median_interval
+from arenad.shared.intervals import median_interval
 
 # From one run to the next, a smaller gain is not taken for warming up.
 _LEAST_GAIN = 0.001

@@ -5,7 +5,7 @@ from collections import defaultdict
 from dataclasses import replace
 
 from arenad.server.core.kernels import Signature, Source
-from arenad.v1.options import ANY_NUMBERS
+from arenad.shared.options import ANY_NUMBERS
 
 _COMMENT = re.compile(r'//[^\n]*|/\*.*?\*/|("(?:\\.|[^"\\\n])*")', re.DOTALL)
 _ALIASES = (

@@ -20,7 +20,7 @@ from typing import Generic, TypeVar
 
 from arenad.server.backends.compiling.layout import Layout
 from arenad.server.core.kernels import Source
-from arenad.v1.options import parse_options, split_options
+from arenad.shared.options import parse_options, split_options
 
 T_co = TypeVar("T_co", covariant=True)
 Stamp = tuple[int, int, int, int] | None

@@ -6,7 +6,7 @@ from pathlib import Path, PureWindowsPath
 
 from arenad.server.core.checks import header_path
 from arenad.server.core.kernels import Source
-from arenad.v1.options import FOLDER_FLAGS, Option, parse_options
+from arenad.shared.options import FOLDER_FLAGS, Option, parse_options
 
 SOURCE_FOLDER = "_sent_"
 """It holds the source and its headers. A relative include folder among the options starts here."""

@@ -15,7 +15,7 @@ from arenad.server.backends.compiling.faults import diagnose, working_in
 from arenad.server.backends.compiling.inputs import Stamped
 from arenad.server.backends.compiling.job import Job, Lost, temporary_files_in
 from arenad.server.backends.compiling.pausing import Pauses
-from arenad.server.core.device import Patience
+from arenad.server.core.device import CompileLimit
 from arenad.server.core.errors import MachineFault, SessionEnded
 from arenad.server.core.units import format_bytes, format_seconds
 from arenad.server.system import Child, describe_exit, is_crash
@@ -98,20 +98,20 @@ class CompilePool:
         self._idle: list[_Worker] = []
 
     @overload
-    def run(self, job: Job[Stamped[T]], patience: Patience, *, fresh: bool = False) -> T: ...
+    def run(self, job: Job[Stamped[T]], limit: CompileLimit, *, fresh: bool = False) -> T: ...
     @overload
-    def run(self, job: Job[T], patience: Patience, *, fresh: bool = False) -> T: ...
+    def run(self, job: Job[T], limit: CompileLimit, *, fresh: bool = False) -> T: ...
 
-    def run(self, job: Job[object], patience: Patience, *, fresh: bool = False) -> object:
+    def run(self, job: Job[object], limit: CompileLimit, *, fresh: bool = False) -> object:
         """`fresh` asks for a worker that has done nothing yet. Raises a `Refusal`, or `MachineFault`."""
         key = self._cache.key((job, fresh))
         result = self._cache.get(key)
         if result is None:
             called_off = threading.Event()
-            with patience.interruptible(called_off.set):
+            with limit.interruptible(called_off.set):
                 self._wait_in_line(called_off)
                 try:
-                    result = self._cache.get(key) or self._run_and_keep(job, key, fresh, patience.seconds, called_off)
+                    result = self._cache.get(key) or self._run_and_keep(job, key, fresh, limit.seconds, called_off)
                 finally:
                     with self._changed:
                         self._vacancies += 1

@@ -14,10 +14,10 @@ from arenad.server.backends.cpu.dependencies import Dependencies
 from arenad.server.backends.cpu.jobs import CompileLibrary, InspectLibrary
 from arenad.server.backends.cpu.library import Library
 from arenad.server.backends.cpu.module import CpuModule
+from arenad.server.backends.support import BackendSupport
 from arenad.server.backends.toolchain import LIBRARY_SUFFIX, find_compilers
-from arenad.server.backends.workshop import Workshop
 from arenad.server.core.arena import Arena, Kind
-from arenad.server.core.device import HOST, Buffer, Build, Device, DeviceInfo, Module, Patience, Queue
+from arenad.server.core.device import HOST, Buffer, Build, CompileLimit, Device, DeviceInfo, Module, Queue
 from arenad.server.core.kernels import Source
 
 _BOUNDED_SPIN = """
@@ -30,17 +30,17 @@ void spin(volatile int *flag) {
 """
 
 
-def discover(workshop: Workshop) -> list[Device]:
-    return [CpuDevice(workshop)]
+def discover(support: BackendSupport) -> list[Device]:
+    return [CpuDevice(support)]
 
 
 class CpuDevice(Queue):
-    def __init__(self, workshop: Workshop) -> None:
-        self._workshop = workshop
-        self._guard = guard = workshop.guard
+    def __init__(self, support: BackendSupport) -> None:
+        self._support = support
+        self._guard = guard = support.guard
         self._compilers = {"c": guard.compiler}
         # If the machine's C compiler could not build the guard, its C++ compiler will do no better.
-        for compiler in find_compilers("c++", workshop.cache):
+        for compiler in find_compilers("c++", support.cache):
             if compiler.zig_cache or not guard.compiler.zig_cache:
                 self._compilers.setdefault("c++", compiler)
         self._features = system.processor_features()
@@ -72,29 +72,29 @@ class CpuDevice(Queue):
     def bounded_spin(self) -> Source:
         return Source(_BOUNDED_SPIN)
 
-    def compile(self, source: Source, patience: Patience) -> Build:
+    def compile(self, source: Source, limit: CompileLimit) -> Build:
         compiler, machine = self._compilers[source.language or "c"], self._guard.processor.machine
-        job = CompileLibrary(source, compiler, machine, self._features, self._workshop.binary_limit)
-        return self._workshop.compilers.run(job, patience)
+        job = CompileLibrary(source, compiler, machine, self._features, self._support.binary_limit)
+        return self._support.compilers.run(job, limit)
 
-    def inspect(self, binary: bytes, patience: Patience) -> Build:
-        return self._workshop.compilers.run(InspectLibrary(binary, self._guard.processor.machine), patience)
+    def inspect(self, binary: bytes, limit: CompileLimit) -> Build:
+        return self._support.compilers.run(InspectLibrary(binary, self._guard.processor.machine), limit)
 
     def open_queue(self) -> Queue:
         return self
 
     def allocate(self, size: int) -> Buffer:
-        return self._workshop.host_memory.allocate(size)
+        return self._support.host_memory.allocate(size)
 
     def load(self, build: Build, arena: Arena) -> Module:
         assert isinstance(build, Library)
         self._dependencies.check(build.needed)
-        with working_in(self._workshop.scratch):
+        with working_in(self._support.scratch):
             with arena.reserve(Kind.FILE) as slot:
                 # The loader knows a library by its path, so each load gets a new one.
-                file = slot.fill(_File(self._workshop.scratch / f"module-{next(self._serial)}{LIBRARY_SUFFIX}"))
+                file = slot.fill(_File(self._support.scratch / f"module-{next(self._serial)}{LIBRARY_SUFFIX}"))
                 file.path.write_bytes(build.binary)
-            module = CpuModule(self._workshop, build, file.path, guarded=not self.guard_note)
+            module = CpuModule(self._support, build, file.path, guarded=not self.guard_note)
         for name in self._dependencies.note(build.needed):
             self._guard.functions.arenad_pin(os.fsencode(name))
         return module

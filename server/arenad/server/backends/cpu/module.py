@@ -10,8 +10,8 @@ from arenad.server.backends.cpu.tvm.packed import Frame, PackedLaunch, PackedRun
 from arenad.server.backends.guard.native import Call, Feature, NativeLibrary
 from arenad.server.backends.guard.report import Buffers, describe, judge
 from arenad.server.backends.hostmemory import HostBuffer
-from arenad.server.backends.workshop import Workshop
-from arenad.server.core.device import Module, Outcome, Patience, Run, Value
+from arenad.server.backends.support import BackendSupport
+from arenad.server.core.device import CompileLimit, Module, Outcome, Runnable, Value
 from arenad.server.core.errors import InvalidArgument, KernelFault, Poisoned, QuotaExceeded
 from arenad.server.core.kernels import Launch, NumberKind, Scalar
 from arenad.server.core.units import format_bytes, quote
@@ -25,28 +25,28 @@ _SIGNED, _FLOAT, _OPAQUE = (
 
 
 class CpuModule(Module):
-    def __init__(self, workshop: Workshop, library: Library, path: Path, guarded: bool) -> None:
-        self._output = workshop.output
-        self._destructors = workshop.destructors
+    def __init__(self, support: BackendSupport, library: Library, path: Path, guarded: bool) -> None:
+        self._output = support.output
+        self._destructors = support.destructors
         self._processors = system.allowed_processors()
-        self._integer_registers = workshop.guard.processor.integer_registers
+        self._integer_registers = support.guard.processor.integer_registers
         self._library = library
         self._heap_bytes = 0
         self._addresses: dict[str, int] = {}  # of the kernels that have been launched
         features = library.features if guarded else library.features & ~Feature.ARMED
         lasting = [name for name in library.needed if not is_watched(name)]
-        self._native = NativeLibrary(workshop.guard, path, features, lasting)
+        self._native = NativeLibrary(support.guard, path, features, lasting)
 
     @property
     def memory_bytes(self) -> int:
         return self._library.static_bytes + self._heap_bytes
 
-    def initializer(self) -> Run | None:
+    def initializer(self) -> Runnable | None:
         # Destructors run only in a library that was initialised. Any other is initialised by its first launch.
         needed = self._library.has_constructors or self._library.has_destructors
         return _CpuRun(self, Call(), Buffers(), 0) if needed else None
 
-    def prepare(self, launch: Launch, values: Sequence[Value], patience: Patience) -> Run:
+    def prepare(self, launch: Launch, values: Sequence[Value], limit: CompileLimit) -> Runnable:
         if launch.shared_bytes or ((extents := launch.grid + launch.block) and set(extents) != {1}):
             raise InvalidArgument(
                 "a cpu kernel is a function that is called once. Leave out grid, block and shared_bytes."
@@ -108,7 +108,7 @@ class CpuModule(Module):
         self._addresses[kernel] = address
         return address
 
-    def _prepare_packed(self, frame: Frame, function: int, values: Sequence[Value]) -> Run:
+    def _prepare_packed(self, frame: Frame, function: int, values: Sequence[Value]) -> Runnable:
         buffers = [(i, it) for i, it in zip(frame.host_tensors, values, strict=True) if isinstance(it, HostBuffer)]
         call = Call(function=self._native.packed_caller)
         call.pass_arguments([(frame.lay_out(function, dict(buffers)), False)], self._integer_registers)
@@ -123,7 +123,7 @@ class CpuModule(Module):
         )
 
 
-class _CpuRun(Run):
+class _CpuRun(Runnable):
     def __init__(self, module: CpuModule, call: Call, buffers: Buffers, returned_size: int) -> None:
         self._module = module
         self._call = call

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 
 from arenad.server.backends.cuda.driver import call, cu, refusing
-from arenad.server.backends.cuda.lane import STAGING_BYTES, Lane
+from arenad.server.backends.cuda.streams import STAGING_BYTES, SessionStreams
 from arenad.server.backends.slack import DEVICE_SLACK_BYTES, Slack
 from arenad.server.core.errors import QuotaExceeded
 from arenad.server.core.units import format_bytes
@@ -14,28 +14,34 @@ from arenad.server.core.units import format_bytes
 class Region:
     """Memory that something else owns, such as a module's variable."""
 
-    def __init__(self, lane: Lane, address: int, size: int) -> None:
-        self._lane = lane
+    def __init__(self, streams: SessionStreams, address: int, size: int) -> None:
+        self._streams = streams
         self.address = address
         self.size = size
 
     def write(self, offset: int, data: bytes | memoryview) -> None:
-        lane = self._lane
-        with lane.staging_lock, lane.context.current():
+        streams = self._streams
+        with streams.staging_lock, streams.context.current():
             for start in range(0, len(data), STAGING_BYTES):
                 piece = bytes(data[start : start + STAGING_BYTES])
-                ctypes.memmove(lane.staging, piece, len(piece))
-                call(cu.cuMemcpyHtoDAsync, self.address + offset + start, lane.staging, len(piece), lane.copy_stream)
+                ctypes.memmove(streams.staging, piece, len(piece))
+                call(
+                    cu.cuMemcpyHtoDAsync,
+                    self.address + offset + start,
+                    streams.staging,
+                    len(piece),
+                    streams.copy_stream,
+                )
                 self._wait()
 
     def read(self, offset: int, size: int) -> bytes:
-        lane, pieces = self._lane, []
-        with lane.staging_lock, lane.context.current():
+        streams, pieces = self._streams, []
+        with streams.staging_lock, streams.context.current():
             for start in range(0, size, STAGING_BYTES):
                 length = min(STAGING_BYTES, size - start)
-                call(cu.cuMemcpyDtoHAsync, lane.staging, self.address + offset + start, length, lane.copy_stream)
+                call(cu.cuMemcpyDtoHAsync, streams.staging, self.address + offset + start, length, streams.copy_stream)
                 self._wait()
-                pieces.append(ctypes.string_at(lane.staging, length))
+                pieces.append(ctypes.string_at(streams.staging, length))
         return b"".join(pieces)
 
     def fill(self, pattern: bytes) -> None:
@@ -43,8 +49,8 @@ class Region:
             return
         setters = {1: cu.cuMemsetD8Async, 2: cu.cuMemsetD16Async, 4: cu.cuMemsetD32Async}
         width = len(pattern)
-        with self._lane.context.current():
-            stream = self._lane.copy_stream
+        with self._streams.context.current():
+            stream = self._streams.copy_stream
             if width in setters and not self.address % width:
                 call(setters[width], self.address, int.from_bytes(pattern, "little"), self.size // width, stream)
             else:
@@ -60,7 +66,7 @@ class Region:
         pass
 
     def _wait(self) -> None:
-        call(cu.cuStreamSynchronize, self._lane.copy_stream)
+        call(cu.cuStreamSynchronize, self._streams.copy_stream)
 
 
 class Allocation(Region):
@@ -70,24 +76,24 @@ class Allocation(Region):
     """
 
     def __init__(
-        self, lane: Lane, size: int, on_close: Callable[["Allocation"], object] = lambda _closed: None
+        self, streams: SessionStreams, size: int, on_close: Callable[["Allocation"], object] = lambda _closed: None
     ) -> None:
-        with lane.context.allocating(), refusing(f"a buffer of {format_bytes(size)}", QuotaExceeded):
+        with streams.context.allocating(), refusing(f"a buffer of {format_bytes(size)}", QuotaExceeded):
             self._start = int(call(cu.cuMemAlloc, size + 2 * DEVICE_SLACK_BYTES))
-        lane.context.hold()
-        super().__init__(lane, self._start + DEVICE_SLACK_BYTES, size)
+        streams.context.hold()
+        super().__init__(streams, self._start + DEVICE_SLACK_BYTES, size)
         self.slack = Slack(DEVICE_SLACK_BYTES, size, DEVICE_SLACK_BYTES)
         self._on_close = on_close
 
     def read_slack(self) -> list[bytes]:
-        lane = self._lane
-        with lane.staging_lock, lane.context.current():
-            places = [(lane.staging + i * DEVICE_SLACK_BYTES, side) for i, side in enumerate(self.slack.sides)]
+        streams = self._streams
+        with streams.staging_lock, streams.context.current():
+            places = [(streams.staging + i * DEVICE_SLACK_BYTES, side) for i, side in enumerate(self.slack.sides)]
             for place, side in places:
-                call(cu.cuMemcpyDtoHAsync, place, self.address + side.start, len(side), lane.copy_stream)
+                call(cu.cuMemcpyDtoHAsync, place, self.address + side.start, len(side), streams.copy_stream)
             self._wait()
             return [ctypes.string_at(place, len(side)) for place, side in places]
 
     def close(self) -> None:
         self._on_close(self)
-        self._lane.context.release(partial(call, cu.cuMemFree, self._start))
+        self._streams.context.release(partial(call, cu.cuMemFree, self._start))

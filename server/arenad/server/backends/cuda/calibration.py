@@ -4,7 +4,7 @@ import contextlib
 import math
 import struct
 
-from arenad.server.backends.selftest import PATIENCE, queue_on
+from arenad.server.backends.selftest import COMPILE_LIMIT, queue_on
 from arenad.server.core.arena import Kind
 from arenad.server.core.device import Device
 from arenad.server.core.errors import Unavailable
@@ -34,12 +34,12 @@ def measure_stretch(device: Device) -> float:
         with arena.reserve(Kind.BUFFER) as slot:
             out = slot.fill(queue.allocate(4 * _THREADS))
         with arena.reserve(Kind.MODULE) as slot:
-            module = slot.fill(queue.load(device.compile(Source(_TIGHT_LOOP), PATIENCE), arena))
+            module = slot.fill(queue.load(device.compile(Source(_TIGHT_LOOP), COMPILE_LIMIT), arena))
 
         def times(steps: int) -> tuple[float, float]:
             """Of the guarded build and the plain one."""
             count = Scalar(struct.pack("<I", steps), NumberType(NumberKind.UNSIGNED, 4))
-            run = module.prepare(Launch(0, "count", grid=(1,), block=(_THREADS,)), [out, count], PATIENCE)
+            run = module.prepare(Launch(0, "count", grid=(1,), block=(_THREADS,)), [out, count], COMPILE_LIMIT)
             before = out.read(0, out.size)
             screened = run.screen(arena, lambda _stretch: contextlib.nullcontext(), lambda _printed: None)
             if screened.unguarded or out.read(0, out.size) != before:

@@ -9,7 +9,7 @@ from arenad.server.backends.cuda.usage import Usage, free_memory
 from arenad.server.core.errors import DeviceLost, Poisoned, ServerUnavailable
 
 # The wait counts against a launch's timeout, and loading PTX can take seconds.
-_GATING_PATIENCE = 0.02
+_GATING_TIMEOUT = 0.02
 
 
 class Context:
@@ -70,7 +70,7 @@ class Context:
         try:
             with self._changed:
                 self._gated = True
-                self._changed.wait_for(lambda: not self._allocators, _GATING_PATIENCE)
+                self._changed.wait_for(lambda: not self._allocators, _GATING_TIMEOUT)
             yield
         finally:
             with self._changed:

@@ -13,16 +13,16 @@ from arenad.server.backends.cuda.context import Gpu
 from arenad.server.backends.cuda.driver import NO_DEVICE, DriverError, call, cu
 from arenad.server.backends.cuda.identity import Traits, describe_gpu
 from arenad.server.backends.cuda.jobs import AssembleGuarded, CompileKernels, InspectBinary
-from arenad.server.backends.cuda.lane import Lane
 from arenad.server.backends.cuda.launching import GATE
-from arenad.server.backends.cuda.module import Bench, CudaModule
+from arenad.server.backends.cuda.module import CudaModule, QueueParts
 from arenad.server.backends.cuda.presence import driver_version
 from arenad.server.backends.cuda.program import Program, Target
+from arenad.server.backends.cuda.streams import SessionStreams
 from arenad.server.backends.cuda.toolkit import choose_target
 from arenad.server.backends.cuda.usage import Usage, start_nvml
-from arenad.server.backends.workshop import Workshop
+from arenad.server.backends.support import BackendSupport
 from arenad.server.core.arena import Arena
-from arenad.server.core.device import Buffer, Build, Device, Module, Patience, Queue
+from arenad.server.core.device import Buffer, Build, CompileLimit, Device, Module, Queue
 from arenad.server.core.errors import Refusal, Unavailable
 from arenad.server.core.kernels import Launch, Source
 
@@ -45,7 +45,7 @@ extern "C" __global__ void chain(unsigned *io)
 )
 
 
-def discover(workshop: Workshop) -> list[Device]:
+def discover(support: BackendSupport) -> list[Device]:
     if (bindings := installed("cuda-bindings")).startswith(_HOLD_THE_GIL):
         raise Unavailable(
             f"cuda-bindings {bindings} freezes the daemon while a kernel runs, so no timeout would work. "
@@ -63,14 +63,14 @@ def discover(workshop: Workshop) -> list[Device]:
     major, minor = driver_version()
     release = start_nvml()
     version = f"{release} (CUDA {major}.{minor})" if release else f"CUDA {major}.{minor}"
-    return [CudaDevice(workshop, ordinal, describe_gpu(ordinal, version)) for ordinal in range(count)]
+    return [CudaDevice(support, ordinal, describe_gpu(ordinal, version)) for ordinal in range(count)]
 
 
 class CudaDevice:
-    def __init__(self, workshop: Workshop, ordinal: int, traits: Traits) -> None:
+    def __init__(self, support: BackendSupport, ordinal: int, traits: Traits) -> None:
         self.info = traits.info
         self.guard_note = "not enabled"
-        self._workshop = workshop
+        self._support = support
         self._traits = traits
         self._gpu = Gpu(self.info.id, ordinal, Usage(self.info.uuid))
         self._stretch = 0.0
@@ -100,16 +100,16 @@ class CudaDevice:
         self.info = replace(self.info, clock_note=note)
         self._traits = replace(self._traits, info=self.info)
 
-    def compile(self, source: Source, patience: Patience) -> Program:
-        return self._workshop.compilers.run(CompileKernels(self._target, source, self._workshop.binary_limit), patience)
+    def compile(self, source: Source, limit: CompileLimit) -> Program:
+        return self._support.compilers.run(CompileKernels(self._target, source, self._support.binary_limit), limit)
 
-    def inspect(self, binary: bytes, patience: Patience) -> Program:
-        return self._workshop.compilers.run(InspectBinary(self._target, binary, self._workshop.binary_limit), patience)
+    def inspect(self, binary: bytes, limit: CompileLimit) -> Program:
+        return self._support.compilers.run(InspectBinary(self._target, binary, self._support.binary_limit), limit)
 
     def open_queue(self) -> Queue:
         target = self._target
-        lane = Lane(self._gpu.hold())
-        return _CudaQueue(Bench(lane, self._traits, target, self._workshop, self._gate_binary, self._stretch))
+        streams = SessionStreams(self._gpu.hold())
+        return _CudaQueue(QueueParts(streams, self._traits, target, self._support, self._gate_binary, self._stretch))
 
     def free_memory(self) -> int | None:
         return self._gpu.free_memory()
@@ -123,17 +123,17 @@ class CudaDevice:
     def renew(self) -> None:
         self._gpu.renew()
 
-    def _gate_binary(self, patience: Patience) -> bytes:
-        self._gate = self._gate or self.compile(Source(GATE), patience).binary
+    def _gate_binary(self, limit: CompileLimit) -> bytes:
+        self._gate = self._gate or self.compile(Source(GATE), limit).binary
         return self._gate
 
 
 class _CudaQueue(Queue):
-    def __init__(self, bench: Bench) -> None:
-        self._bench = bench
+    def __init__(self, parts: QueueParts) -> None:
+        self._parts = parts
 
     def allocate(self, size: int) -> Buffer:
-        buffer = Allocation(self._bench.lane, size, self._bench.exposed.discard)
+        buffer = Allocation(self._parts.streams, size, self._parts.exposed.discard)
         try:
             buffer.fill(b"\0")
         except BaseException:
@@ -143,17 +143,17 @@ class _CudaQueue(Queue):
 
     def load(self, build: Build, arena: Arena) -> Module:
         assert isinstance(build, Program)
-        with working_in(self._bench.workshop.scratch):
-            return CudaModule(self._bench, build)
+        with working_in(self._parts.support.scratch):
+            return CudaModule(self._parts, build)
 
-    def anticipate(self, build: Build, launch: Launch, patience: Patience) -> None:
+    def anticipate(self, build: Build, launch: Launch, limit: CompileLimit) -> None:
         assert isinstance(build, Program)
-        if self._bench.stretch and (entry := build.entries.get(launch.kernel)) and entry.screened:
+        if self._parts.stretch and (entry := build.entries.get(launch.kernel)) and entry.screened:
             with contextlib.suppress(Refusal):  # That costs only the guard, and the launch will say so.
-                self._bench.workshop.compilers.run(AssembleGuarded(self._bench.target, build.guarded_ptx), patience)
+                self._parts.support.compilers.run(AssembleGuarded(self._parts.target, build.guarded_ptx), limit)
 
     def check(self) -> None:
-        self._bench.lane.context.check()
+        self._parts.streams.context.check()
 
     def close(self) -> None:
-        self._bench.lane.close()
+        self._parts.streams.close()

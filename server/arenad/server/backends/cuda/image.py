@@ -5,7 +5,7 @@ from functools import partial
 
 from arenad.server.backends.cuda.buffers import Region
 from arenad.server.backends.cuda.driver import NOT_FOUND, DriverError, call, cu, cupy_driver, refusing
-from arenad.server.backends.cuda.lane import Lane
+from arenad.server.backends.cuda.streams import SessionStreams
 from arenad.server.core.errors import InvalidArgument, LaunchError, QuotaExceeded
 
 # A launch that needs a larger stack makes the context take one for every thread that the GPU can hold. That can be
@@ -26,17 +26,17 @@ class Function:
 
 
 class Image:
-    def __init__(self, lane: Lane, binary: bytes) -> None:
-        self._lane = lane
+    def __init__(self, streams: SessionStreams, binary: bytes) -> None:
+        self._streams = streams
         self._functions: dict[str, Function] = {}
         self._variables: dict[str, Region | None] = {}
-        with lane.context.allocating(), refusing("the binary", InvalidArgument, "Build it for this GPU and driver."):
+        with streams.context.allocating(), refusing("the binary", InvalidArgument, "Build it for this GPU and driver."):
             self._handle: int = call(cupy_driver.moduleLoadData, binary)
-        lane.context.hold()
+        streams.context.hold()
 
     def function(self, symbol: str) -> Function:
         if symbol not in self._functions:
-            with self._lane.context.allocating(), refusing(f"the kernel {symbol}", InvalidArgument):
+            with self._streams.context.allocating(), refusing(f"the kernel {symbol}", InvalidArgument):
                 handle = call(cupy_driver.moduleGetFunction, self._handle, symbol)
                 names = ("NUM_REGS", "LOCAL_SIZE_BYTES", "SHARED_SIZE_BYTES", "MAX_THREADS_PER_BLOCK")
                 figures = (
@@ -50,14 +50,14 @@ class Image:
         """Past 48 KiB a kernel must ask for it."""
         if size > function.most_dynamic_bytes:
             attribute = int(_ATTRIBUTE.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES)
-            with self._lane.context.current(), refusing(f"{size} bytes of shared memory", LaunchError):
+            with self._streams.context.current(), refusing(f"{size} bytes of shared memory", LaunchError):
                 call(cupy_driver.funcSetAttribute, function.handle, attribute, size)
             function.most_dynamic_bytes = size
 
     def grow_stack(self, function: Function) -> None:
         """The launch would do it too, but where NVML has no figure, that memory would go uncounted."""
         if function.local_bytes > DEFAULT_STACK_BYTES:
-            context = self._lane.context
+            context = self._streams.context
             with context.current():
                 if call(cu.cuCtxGetLimit, _STACK) < function.local_bytes:
                     with context.allocating(), refusing("the kernel's local memory", QuotaExceeded):
@@ -66,10 +66,10 @@ class Image:
     def variable(self, symbol: str) -> Region | None:
         """None if the assembler has dropped it."""
         if symbol not in self._variables:
-            with self._lane.context.allocating(), refusing(f"the variable {symbol}", InvalidArgument):
+            with self._streams.context.allocating(), refusing(f"the variable {symbol}", InvalidArgument):
                 try:
                     address, size = call(cu.cuModuleGetGlobal, self._handle, symbol.encode())
-                    self._variables[symbol] = Region(self._lane, int(address), size)
+                    self._variables[symbol] = Region(self._streams, int(address), size)
                 except DriverError as error:
                     if error.code != NOT_FOUND:
                         raise
@@ -80,4 +80,4 @@ class Image:
         steps = [partial(call, cupy_driver.moduleUnload, self._handle)]
         if any(function.local_bytes > DEFAULT_STACK_BYTES for function in self._functions.values()):
             steps.append(partial(call, cu.cuCtxSetLimit, _STACK, DEFAULT_STACK_BYTES))
-        self._lane.context.release(*steps)
+        self._streams.context.release(*steps)

@@ -17,7 +17,7 @@ from arenad.server.backends.cuda.signatures import Declarations, plain_name
 from arenad.server.core.checks import check_size
 from arenad.server.core.errors import CompileError, InvalidArgument, Refusal
 from arenad.server.core.kernels import Source
-from arenad.v1.options import Option
+from arenad.shared.options import Option
 
 _SOURCE_NAME = "kernel.cu"
 _STANDARD_FOLDER = "standard"

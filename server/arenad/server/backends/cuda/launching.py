@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from arenad.server.backends.cuda.driver import STICKY, DriverError, call, cu, cupy_driver, refusing
-from arenad.server.backends.cuda.lane import Lane
+from arenad.server.backends.cuda.streams import SessionStreams
 from arenad.server.core.device import Outcome
 from arenad.server.core.errors import KernelFault, LaunchError
 
@@ -45,36 +45,38 @@ def pointer(address: int) -> bytes:
     return struct.pack("<Q", address)
 
 
-def run_kernel(lane: Lane, function: int, shape: Shape, arguments: Arguments, gate: int | None = None) -> Outcome:
+def run_kernel(
+    streams: SessionStreams, function: int, shape: Shape, arguments: Arguments, gate: int | None = None
+) -> Outcome:
     """Behind a gate, the events and the kernel are all queued before the first begins, so no host delay is timed.
 
     A function's first launch must not be gated: the driver may wait for the device, to give it local memory.
     """
-    with lane.context.current():
-        stream, (start, end) = lane.kernel_stream, lane.events
+    with streams.context.current():
+        stream, (start, end) = streams.kernel_stream, streams.events
         call(cu.cuStreamSynchronize, stream)  # A fault that is already there is not this kernel's.
-        with _blaming(lane):
-            with _gated(lane, gate) if gate else contextlib.nullcontext():
+        with _blaming(streams):
+            with _gated(streams, gate) if gate else contextlib.nullcontext():
                 call(cu.cuEventRecord, start, stream)
-                _enqueue(lane, function, shape, arguments)
+                _enqueue(streams, function, shape, arguments)
                 call(cu.cuEventRecord, end, stream)
             call(cu.cuEventSynchronize, end)
             seconds = call(cu.cuEventElapsedTime, start, end) * 1e-3
-        return Outcome(seconds, disturbed=bool(gate and lane.gate_words[1].cell.value))
+        return Outcome(seconds, disturbed=bool(gate and streams.gate_words[1].cell.value))
 
 
-def _enqueue(lane: Lane, function: int, shape: Shape, arguments: Arguments) -> None:
+def _enqueue(streams: SessionStreams, function: int, shape: Shape, arguments: Arguments) -> None:
     with refusing("the launch", LaunchError, "Check the block against the kernel's launch bounds and clusters."):
         geometry = (*shape.grid, *shape.block, shape.shared_bytes)
-        call(cupy_driver.launchKernel, function, *geometry, lane.kernel_stream, arguments.address, 0)
+        call(cupy_driver.launchKernel, function, *geometry, streams.kernel_stream, arguments.address, 0)
 
 
 @contextlib.contextmanager
-def _gated(lane: Lane, gate: int) -> Iterator[None]:
-    opened, expired = lane.gate_words
+def _gated(streams: SessionStreams, gate: int) -> Iterator[None]:
+    opened, expired = streams.gate_words
     opened.cell.value = expired.cell.value = 0
-    with lane.context.gating():
-        _enqueue(lane, gate, Shape(), Arguments([pointer(opened.address), pointer(expired.address)]))
+    with streams.context.gating():
+        _enqueue(streams, gate, Shape(), Arguments([pointer(opened.address), pointer(expired.address)]))
         try:
             yield
         finally:
@@ -82,10 +84,10 @@ def _gated(lane: Lane, gate: int) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _blaming(lane: Lane) -> Iterator[None]:
+def _blaming(streams: SessionStreams) -> Iterator[None]:
     try:
         yield
     except DriverError as error:
         # Even an error that is not known to be sticky leaves us not knowing whether the kernel still runs.
-        lane.context.lose(f"another session's kernel faulted ({error})")
+        streams.context.lose(f"another session's kernel faulted ({error})")
         raise KernelFault(f"{STICKY.get(error.code, 'failed')} ({error}).") from None

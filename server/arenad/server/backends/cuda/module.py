@@ -13,48 +13,48 @@ from arenad.server.backends.cuda.buffers import Allocation, Region
 from arenad.server.backends.cuda.identity import Traits
 from arenad.server.backends.cuda.image import DEFAULT_STACK_BYTES, Function, Image
 from arenad.server.backends.cuda.jobs import AssembleGuarded
-from arenad.server.backends.cuda.lane import Lane
 from arenad.server.backends.cuda.launching import Arguments, Shape, pointer, run_kernel
 from arenad.server.backends.cuda.program import Program, Target
+from arenad.server.backends.cuda.streams import SessionStreams
 from arenad.server.backends.slack import PaddedArguments
-from arenad.server.backends.workshop import Workshop
+from arenad.server.backends.support import BackendSupport
 from arenad.server.core.arena import Arena
 from arenad.server.core.checks import check_geometry
-from arenad.server.core.device import Buffer, Module, Outcome, Patience, Run, Screened, Timed, Value
+from arenad.server.core.device import Buffer, CompileLimit, Module, Outcome, Runnable, Screened, Timed, Value
 from arenad.server.core.errors import InvalidArgument, LaunchError, QuotaExceeded, Refusal, SessionEnded
 from arenad.server.core.kernels import Launch, Resources, Scalar
 from arenad.server.core.units import format_bytes, quote
 
 
 @dataclass
-class Bench:
+class QueueParts:
     """What the modules of one session share."""
 
-    lane: Lane
+    streams: SessionStreams
     traits: Traits
     target: Target
-    workshop: Workshop
-    gate_binary: Callable[[Patience], bytes]
+    support: BackendSupport
+    gate_binary: Callable[[CompileLimit], bytes]
     stretch: float  # of a timeout, while a kernel is screened; 0 with no guard
     # Buffers whose address a kernel has had. It may have stored the address, so any later kernel can reach them.
     exposed: set[Allocation] = field(default_factory=set)
 
 
 class CudaModule(Module):
-    def __init__(self, bench: Bench, program: Program) -> None:
-        self.bench = bench
+    def __init__(self, parts: QueueParts, program: Program) -> None:
+        self.parts = parts
         self.program = program
-        self.image = Image(bench.lane, program.binary)
+        self.image = Image(parts.streams, program.binary)
         self._guarded: Image | str | None = None  # or why there is none; None until a kernel needs it
         self._stack_bytes = 0
         if program.allocates:
-            bench.lane.context.spent = True
+            parts.streams.context.spent = True
 
     @property
     def memory_bytes(self) -> int:
         return self.program.static_bytes * (2 if isinstance(self._guarded, Image) else 1) + self._stack_bytes
 
-    def initializer(self) -> Run | None:
+    def initializer(self) -> Runnable | None:
         return None
 
     def resources(self, kernel: str) -> Resources:
@@ -73,18 +73,18 @@ class CudaModule(Module):
         offer = f"It has {', '.join(names[:8])}." if names else "It has none."
         raise InvalidArgument(f"the module has no __constant__ or __device__ variable {quote(name)}. {offer}")
 
-    def prepare(self, launch: Launch, values: Sequence[Value], patience: Patience) -> Run:
-        bench, entry = self.bench, self.program.entries[launch.kernel]
+    def prepare(self, launch: Launch, values: Sequence[Value], limit: CompileLimit) -> Runnable:
+        parts, entry = self.parts, self.program.entries[launch.kernel]
         function = self.image.function(entry.symbol)
-        shape = _check(launch, function, bench.traits)
+        shape = _check(launch, function, parts.traits)
         self.image.allow_shared(function, shape.shared_bytes)
-        bench.exposed.update(value for value in values if isinstance(value, Allocation))
-        guarded = self._guarded_image(patience) if bench.stretch and entry.screened else entry.unguarded
-        gate = bench.gate_binary(patience)
-        return _CudaRun(self, launch, shape, values, guarded if bench.stretch else "", gate)
+        parts.exposed.update(value for value in values if isinstance(value, Allocation))
+        guarded = self._guarded_image(limit) if parts.stretch and entry.screened else entry.unguarded
+        gate = parts.gate_binary(limit)
+        return _CudaRun(self, launch, shape, values, guarded if parts.stretch else "", gate)
 
     def charge_stack(self, function: Function, room: int) -> None:
-        needed = max(0, function.local_bytes - DEFAULT_STACK_BYTES) * self.bench.traits.resident_threads
+        needed = max(0, function.local_bytes - DEFAULT_STACK_BYTES) * self.parts.traits.resident_threads
         if needed - self._stack_bytes > room:
             raise QuotaExceeded(
                 f"the kernel has {format_bytes(function.local_bytes)} of local memory for each thread, for which the "
@@ -95,7 +95,7 @@ class CudaModule(Module):
         self._stack_bytes = max(self._stack_bytes, needed)
 
     def printing_to(self, deliver: Callable[[bytes], None]) -> AbstractContextManager[None]:
-        return self.bench.workshop.output.capture(deliver) if self.program.prints else contextlib.nullcontext()
+        return self.parts.support.output.capture(deliver) if self.program.prints else contextlib.nullcontext()
 
     def close(self) -> None:
         try:
@@ -104,17 +104,17 @@ class CudaModule(Module):
         finally:
             self.image.close()
 
-    def _guarded_image(self, patience: Patience) -> Image | str:
+    def _guarded_image(self, limit: CompileLimit) -> Image | str:
         if self._guarded is None:
-            job = AssembleGuarded(self.bench.target, self.program.guarded_ptx)
+            job = AssembleGuarded(self.parts.target, self.program.guarded_ptx)
             try:
-                self._guarded = Image(self.bench.lane, self.bench.workshop.compilers.run(job, patience))
+                self._guarded = Image(self.parts.streams, self.parts.support.compilers.run(job, limit))
             except Refusal as error:
                 self._guarded = f"its guarded build failed ({error!s:.300})"
         return self._guarded
 
 
-class _CudaRun(Run):
+class _CudaRun(Runnable):
     def __init__(
         self,
         module: CudaModule,
@@ -125,7 +125,7 @@ class _CudaRun(Run):
         gate: bytes,
     ) -> None:
         self._module = module
-        self._lane = module.bench.lane
+        self._streams = module.parts.streams
         self._symbol = module.program.entries[launch.kernel].symbol
         self._function = module.image.function(self._symbol)
         self._shape = shape
@@ -151,12 +151,12 @@ class _CudaRun(Run):
 
     def execute(self, heap_room: int, on_output: Callable[[bytes], None]) -> Outcome:
         self._module.charge_stack(self._function, heap_room)
-        host_timed = self._module.bench.traits.info.clock_note
-        gate = self._lane.gate(self._gate) if self._has_run and not host_timed else None
+        host_timed = self._module.parts.traits.info.clock_note
+        gate = self._streams.gate(self._gate) if self._has_run and not host_timed else None
         self._buffers.poison()
         with self._module.printing_to(on_output):
             began = time.perf_counter()
-            outcome = run_kernel(self._lane, self._function.handle, self._shape, self._arguments, gate)
+            outcome = run_kernel(self._streams, self._function.handle, self._shape, self._arguments, gate)
             waited = time.perf_counter() - began
         self._has_run = True
         self._buffers.check()
@@ -165,20 +165,20 @@ class _CudaRun(Run):
     def stop(self) -> None:
         with self._lock:
             if self._stoppable:
-                self._lane.stop_flag.cell.value = 1
+                self._streams.stop_flag.cell.value = 1
 
     def _screen(self, guarded: Image, arena: Arena, timed: Timed, on_output: Callable[[bytes], None]) -> float:
-        module, lane = self._module, self._lane
+        module, streams = self._module, self._streams
         function = screening.guarded_function(guarded, self._symbol, self._function, self._shape)
         symbols = sorted(set(module.program.variables.values()))
-        screening.arm(lane, module.image, guarded, symbols)
+        screening.arm(streams, module.image, guarded, symbols)
         variables = {*filter(None, map(module.image.variable, symbols)), *self._variables}
         printed: list[bytes] = []
         self._buffers.poison()  # The copy must read what the kernel itself will.
-        with screening.undoing(lane, arena, [*module.bench.exposed, *variables]):
+        with screening.undoing(streams, arena, [*module.parts.exposed, *variables]):
             try:
-                with module.printing_to(printed.append), self._open_to_stops(), timed(module.bench.stretch):
-                    seconds = run_kernel(lane, function.handle, self._shape, self._arguments).seconds
+                with module.printing_to(printed.append), self._open_to_stops(), timed(module.parts.stretch):
+                    seconds = run_kernel(streams, function.handle, self._shape, self._arguments).seconds
             except BaseException:  # The plain build will not run, so this is all that the client can get.
                 on_output(b"".join(printed))
                 raise
@@ -186,14 +186,14 @@ class _CudaRun(Run):
 
     @contextlib.contextmanager
     def _open_to_stops(self) -> Iterator[None]:
-        with self._lane.context.current():
+        with self._streams.context.current():
             self._stoppable = True
             try:
                 yield
             finally:
                 with self._lock:
                     self._stoppable = False
-            if self._lane.stop_flag.cell.value:
+            if self._streams.stop_flag.cell.value:
                 raise SessionEnded
 
 

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from arenad.server.backends.cuda.buffers import Allocation, Region
 from arenad.server.backends.cuda.driver import call, cu
 from arenad.server.backends.cuda.image import Function, Image
-from arenad.server.backends.cuda.lane import Lane
 from arenad.server.backends.cuda.launching import Shape
 from arenad.server.backends.cuda.ptx.guarding import CONTROL, control_block
+from arenad.server.backends.cuda.streams import SessionStreams
 from arenad.server.core.arena import Arena, Kind
 from arenad.server.core.errors import QuotaExceeded, Refusal
 from arenad.server.core.units import format_bytes
@@ -34,22 +34,22 @@ def guarded_function(image: Image, symbol: str, plain: Function, shape: Shape) -
     return function
 
 
-def arm(lane: Lane, plain: Image, guarded: Image, variables: Sequence[str]) -> None:
+def arm(streams: SessionStreams, plain: Image, guarded: Image, variables: Sequence[str]) -> None:
     """Gives the guarded build the plain one's variables as they now stand, and a flag that is down."""
     if not (control := guarded.variable(CONTROL)):
         raise Unscreenable("the driver cannot find the guard's own variable")
     pairs = [(guarded.variable(symbol), plain.variable(symbol)) for symbol in variables]
     _copy(
-        lane,
+        streams,
         [(to.address, source.address, to.size) for to, source in pairs if to and source and to.size == source.size],
     )
-    with lane.context.current():
-        lane.stop_flag.cell.value = 0
-        control.write(0, control_block(lane.stop_flag.address))
+    with streams.context.current():
+        streams.stop_flag.cell.value = 0
+        control.write(0, control_block(streams.stop_flag.address))
 
 
 @contextlib.contextmanager
-def undoing(lane: Lane, arena: Arena, regions: Sequence[Region]) -> Iterator[None]:
+def undoing(streams: SessionStreams, arena: Arena, regions: Sequence[Region]) -> Iterator[None]:
     """Puts the regions back as they were. If the block ends the session instead, its teardown releases the copy."""
     places, total = [], 0
     for region in regions:
@@ -57,24 +57,24 @@ def undoing(lane: Lane, arena: Arena, regions: Sequence[Region]) -> Iterator[Non
         total += -(-region.size // _ALIGNMENT) * _ALIGNMENT
     try:
         with arena.reserve(Kind.SCRATCH, total) as slot:
-            start = slot.fill(Allocation(lane, total)).address
+            start = slot.fill(Allocation(streams, total)).address
     except QuotaExceeded:
         raise Unscreenable("there is no room for a copy of the session's buffers, which screening needs") from None
     saved = [(start + place, region.address, region.size) for place, region in zip(places, regions, strict=True)]
-    _copy(lane, saved)
+    _copy(streams, saved)
     try:
         yield
     except Refusal:  # The kernel never ran.
         arena.release(slot)
         raise
-    _copy(lane, [(original, copy, size) for copy, original, size in saved])
+    _copy(streams, [(original, copy, size) for copy, original, size in saved])
     arena.release(slot)
 
 
-def _copy(lane: Lane, copies: Sequence[tuple[int, int, int]]) -> None:
+def _copy(streams: SessionStreams, copies: Sequence[tuple[int, int, int]]) -> None:
     """Each is a destination, a source and a size."""
-    with lane.context.current():
+    with streams.context.current():
         for to, source, size in copies:
             if size:
-                call(cu.cuMemcpyDtoDAsync, to, source, size, lane.kernel_stream)
-        call(cu.cuStreamSynchronize, lane.kernel_stream)
+                call(cu.cuMemcpyDtoDAsync, to, source, size, streams.kernel_stream)
+        call(cu.cuStreamSynchronize, streams.kernel_stream)

@@ -15,7 +15,7 @@ _SIGTRAP = 5
 _WINDOWS_NAMES = {"SIGSEGV": "access violation", "SIGFPE": "arithmetic exception", "SIGILL": "illegal instruction"}
 
 
-class Verdict(IntEnum):
+class Termination(IntEnum):
     FINE = 0
     STOPPED = 1
     SIGNALLED = 2
@@ -43,19 +43,19 @@ Buffers = PaddedArguments[HostBuffer]
 def judge(report: Report, buffers: Buffers) -> None:
     """Raises unless the run ended by itself and stayed inside its buffers."""
     if report.verdict:
-        raise SessionEnded if report.verdict == Verdict.STOPPED else KernelFault(f"{describe(report, buffers)}.")
+        raise SessionEnded if report.verdict == Termination.STOPPED else KernelFault(f"{describe(report, buffers)}.")
     buffers.check()
 
 
 def describe(report: Report, buffers: Buffers) -> str:
     match report.verdict:
-        case Verdict.STOPPED:
+        case Termination.STOPPED:
             return "was stopped"
-        case Verdict.MISBEHAVED:
+        case Termination.MISBEHAVED:
             return str(report.message.decode(errors="replace"))
-        case Verdict.STACK_OVERFLOW:
+        case Termination.STACK_OVERFLOW:
             return f"overflowed its stack ({_name(signal.SIGSEGV)}), by too deep a recursion or too large a local array"
-        case Verdict.STACK_SMASHED:
+        case Termination.STACK_SMASHED:
             return f"overran an array on its stack ({_name(signal.SIGSEGV)})"
     name = _name(report.signal)
     if report.signal == signal.SIGFPE:

@@ -18,9 +18,9 @@ from arenad.server.backends.opencl.driver import Driver, error_text, poisoning, 
 from arenad.server.backends.opencl.identity import describe_device
 from arenad.server.backends.opencl.jobs import CompileProgram, InspectProgram, Program, Target
 from arenad.server.backends.opencl.module import OpenCLModule, anticipate
-from arenad.server.backends.workshop import Workshop
+from arenad.server.backends.support import BackendSupport
 from arenad.server.core.arena import Arena, Kind
-from arenad.server.core.device import HOST, Buffer, Build, Device, Module, Patience, Queue
+from arenad.server.core.device import HOST, Buffer, Build, CompileLimit, Device, Module, Queue
 from arenad.server.core.errors import ServerUnavailable, Unavailable
 from arenad.server.core.kernels import Launch, Source
 
@@ -43,7 +43,7 @@ kernel void chain(global unsigned *io)
 )
 
 
-def discover(workshop: Workshop) -> list[Device]:
+def discover(support: BackendSupport) -> list[Device]:
     try:
         platforms = cl.get_platforms()
     except cl.Error as error:
@@ -59,7 +59,7 @@ def discover(workshop: Workshop) -> list[Device]:
             target = Target(platform_index, index, f"{device.name} {device.driver_version} {platform.version}")
             info = describe_device(f"opencl:{len(devices)}", device)
             files = pocl_files if pocl.is_pocl_cpu(device) else None
-            devices.append(OpenCLDevice(Driver(workshop, device, info, target, programs, files)))
+            devices.append(OpenCLDevice(Driver(support, device, info, target, programs, files)))
     if not devices:
         raise Unavailable(f"no OpenCL driver has a device. {_INSTALL}")
     return devices
@@ -74,7 +74,7 @@ class OpenCLDevice:
     def enable_guard(self) -> None:
         if not self._driver.pocl_files:
             raise Unavailable("OpenCL cannot cancel a kernel, and the guard fits only PoCL's CPU devices on Linux.")
-        self._driver.guard = PoclGuard(self._driver.workshop.guard)
+        self._driver.guard = PoclGuard(self._driver.support.guard)
         self.guard_note = ""
 
     def disable_guard(self, why: str) -> None:
@@ -90,14 +90,14 @@ class OpenCLDevice:
     def use_host_clock(self, note: str) -> None:
         self.info = self._driver.info = replace(self.info, clock_note=note)
 
-    def compile(self, source: Source, patience: Patience) -> Build:
+    def compile(self, source: Source, limit: CompileLimit) -> Build:
         driver = self._driver
         any_shape = not (source.anticipated and driver.pocl_files and pocl.always_specializes())
-        job = CompileProgram(driver.target, source, driver.workshop.binary_limit, any_shape)
-        return driver.workshop.compilers.run(job, patience)
+        job = CompileProgram(driver.target, source, driver.support.binary_limit, any_shape)
+        return driver.support.compilers.run(job, limit)
 
-    def inspect(self, binary: bytes, patience: Patience) -> Build:
-        return self._driver.workshop.compilers.run(InspectProgram(self._driver.target, binary), patience)
+    def inspect(self, binary: bytes, limit: CompileLimit) -> Build:
+        return self._driver.support.compilers.run(InspectProgram(self._driver.target, binary), limit)
 
     def open_queue(self) -> Queue:
         with refusing("a queue", ServerUnavailable):
@@ -129,7 +129,7 @@ class _OpenCLQueue(Queue):
 
     def allocate(self, size: int) -> Buffer:
         if self._driver.pocl_files:
-            return SharedBuffer(self._queue.context, self._driver.workshop.host_memory.allocate(size))
+            return SharedBuffer(self._queue.context, self._driver.support.host_memory.allocate(size))
         return DeviceBuffer(self._queue, size)
 
     def load(self, build: Build, arena: Arena) -> Module:
@@ -139,12 +139,12 @@ class _OpenCLQueue(Queue):
                 slot.fill(files.hold(build.pocl_folders))
             # PoCL would sync each one to the disk, which makes it slow to write and slower to delete.
             files.add(build.pocl_files)
-        with working_in(self._driver.workshop.scratch):
+        with working_in(self._driver.support.scratch):
             return OpenCLModule(self._driver, self._queue, build)
 
-    def anticipate(self, build: Build, launch: Launch, patience: Patience) -> None:
+    def anticipate(self, build: Build, launch: Launch, limit: CompileLimit) -> None:
         assert isinstance(build, Program)
-        anticipate(self._driver, build, launch, patience)
+        anticipate(self._driver, build, launch, limit)
 
     def close(self) -> None:
         with poisoning("the device failed while its queue was drained"):

@@ -9,7 +9,7 @@ import pyopencl as cl
 from arenad.server.backends.guard.pocl import PoclGuard
 from arenad.server.backends.opencl.jobs import Target
 from arenad.server.backends.opencl.pocl import ProgramFiles
-from arenad.server.backends.workshop import Workshop
+from arenad.server.backends.support import BackendSupport
 from arenad.server.core.device import DeviceInfo
 from arenad.server.core.errors import LaunchError, Poisoned, QuotaExceeded, Refusal
 
@@ -19,14 +19,14 @@ _OUT_OF_MEMORY = (cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code.O
 class Driver:
     def __init__(
         self,
-        workshop: Workshop,
+        support: BackendSupport,
         device: cl.Device,
         info: DeviceInfo,
         target: Target,
         programs: threading.Lock,
         pocl: ProgramFiles | None,
     ) -> None:
-        self.workshop = workshop
+        self.support = support
         self.device = device
         self.info = info
         self.target = target

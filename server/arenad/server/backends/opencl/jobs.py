@@ -20,7 +20,7 @@ from arenad.server.backends.opencl.signatures import aliased_elements, read_sign
 from arenad.server.core.checks import check_size
 from arenad.server.core.errors import InvalidArgument, Refusal
 from arenad.server.core.kernels import NumberKind, NumberType, Passing, Signature, Source
-from arenad.v1.options import Option
+from arenad.shared.options import Option
 
 # By the value of clang's __builtin_classify_type.
 _TYPE_CLASSES = {1: NumberKind.SIGNED, 8: NumberKind.FLOAT}

@@ -16,7 +16,7 @@ from arenad.server.backends.opencl.driver import Driver, poisoning, refusing
 from arenad.server.backends.opencl.jobs import Program, SpecializeProgram
 from arenad.server.backends.slack import PaddedArguments
 from arenad.server.core.checks import check_geometry
-from arenad.server.core.device import Module, Outcome, Patience, Run, Value
+from arenad.server.core.device import CompileLimit, Module, Outcome, Runnable, Value
 from arenad.server.core.errors import InvalidArgument, KernelFault, LaunchError, Refusal
 from arenad.server.core.kernels import Launch, LocalMemory, Scalar
 from arenad.server.core.units import format_bytes, plural
@@ -53,15 +53,15 @@ class OpenCLModule(Module):
     def memory_bytes(self) -> int:
         return self._program.static_bytes
 
-    def initializer(self) -> Run | None:
+    def initializer(self) -> Runnable | None:
         return None
 
-    def prepare(self, launch: Launch, values: Sequence[Value], patience: Patience) -> Run:
+    def prepare(self, launch: Launch, values: Sequence[Value], limit: CompileLimit) -> Runnable:
         grid, block = _geometry(launch, _MOST_GUARDED_BLOCKS if self._driver.guard else _MOST_BLOCKS)
         self._check(launch, block, values)
         driver = self._driver
         if driver.pocl_files and (shape := pocl.shape_name(grid, block)) not in self._shapes:
-            driver.pocl_files.add(_specialize(driver, self._program, shape, patience))
+            driver.pocl_files.add(_specialize(driver, self._program, shape, limit))
             self._shapes.add(shape)
         threads = tuple(groups * size for groups, size in zip(grid, block, strict=True))
         return _OpenCLRun(self, driver, launch, values, threads, block)
@@ -71,7 +71,7 @@ class OpenCLModule(Module):
         for index, value in enumerate(launch.values):
             with refusing(f"argument {index} of {launch.kernel}", InvalidArgument):
                 self._kernels[launch.kernel].set_arg(index, _as_argument(value))  # type: ignore[arg-type]
-        with self._driver.workshop.output.capture(on_output) if self._program.prints else contextlib.nullcontext():
+        with self._driver.support.output.capture(on_output) if self._program.prints else contextlib.nullcontext():
             began = time.perf_counter()
             with refusing("the launch"):
                 event = cl.enqueue_nd_range_kernel(
@@ -132,7 +132,7 @@ class OpenCLModule(Module):
             )
 
 
-class _OpenCLRun(Run):
+class _OpenCLRun(Runnable):
     def __init__(
         self,
         module: OpenCLModule,
@@ -167,20 +167,20 @@ class _OpenCLRun(Run):
             self._guard.stop(self)
 
 
-def anticipate(driver: Driver, program: Program, launch: Launch, patience: Patience) -> None:
+def anticipate(driver: Driver, program: Program, launch: Launch, limit: CompileLimit) -> None:
     if driver.pocl_files and launch.kernel in program.kernels:
         try:
             grid, block = _geometry(launch, _MOST_BLOCKS)
         except Refusal:
             return  # The launch itself will say so.
         if math.prod(block) <= driver.info.max_threads_per_block:
-            _specialize(driver, program, pocl.shape_name(grid, block), patience)
+            _specialize(driver, program, pocl.shape_name(grid, block), limit)
 
 
-def _specialize(driver: Driver, program: Program, shape: str, patience: Patience) -> Mapping[str, bytes]:
-    job, run = SpecializeProgram(driver.target, program.binary, shape), driver.workshop.compilers.run
+def _specialize(driver: Driver, program: Program, shape: str, limit: CompileLimit) -> Mapping[str, bytes]:
+    job, run = SpecializeProgram(driver.target, program.binary, shape), driver.support.compilers.run
     # PoCL writes no file for a kernel and block that its process has met before, with whatever grid.
-    return run(job, patience).files or run(job, patience, fresh=True).files
+    return run(job, limit).files or run(job, limit, fresh=True).files
 
 
 def _geometry(launch: Launch, most_blocks: int) -> tuple[tuple[int, ...], tuple[int, ...]]:

@@ -19,9 +19,9 @@ from arenad.server.frontends.grpc.messages import (
     write_timing,
 )
 from arenad.server.frontends.grpc.sweeps import read_candidate, read_plan, write_verdict
-from arenad.server.measure.candidates import Verdict
-from arenad.server.measure.sweep import Sweep
 from arenad.server.measure.timing import benchmark
+from arenad.server.sweeps.candidates import Verdict
+from arenad.server.sweeps.sweep import Sweep
 from arenad.v1 import arenad_pb2 as pb
 from arenad.v1.conventions import CHUNK_BYTES
 from arenad.v1.framing import BULK_BYTES, REPLY_DONE, data_head

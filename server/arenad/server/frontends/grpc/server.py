@@ -14,10 +14,11 @@ from grpc_reflection.v1alpha import reflection
 
 from arenad.server.core.errors import Unavailable
 from arenad.server.frontends.grpc.gate import Certificates, Gate
-from arenad.server.frontends.grpc.parking import MOST_PARKED
+from arenad.server.frontends.grpc.kept_streams import MOST_PARKED
 from arenad.server.frontends.grpc.service import SERVICE_NAME, Service
-from arenad.v1.conventions import MAX_MESSAGE_BYTES, MIN_PING_INTERVAL_MS, WINDOW_OPTIONS, Address
-from arenad.v1.framing import keep_freed_chunks
+from arenad.shared.address import Address
+from arenad.shared.heap import keep_freed_chunks
+from arenad.v1.conventions import MAX_MESSAGE_BYTES, MIN_PING_INTERVAL_MS, WINDOW_OPTIONS
 
 # Beyond one stream for each session, so that status and health calls are answered when sessions are at their limit.
 # Parked streams can take a quarter of these.
@@ -49,7 +50,7 @@ class GrpcServer:
             interceptors=[_Admit(service, is_full)],
             options=list(_options(endpoint).items()),
         )
-        self._parking = service.parking
+        self._kept_streams = service.kept_streams
         self._health = health.HealthServicer()
         self._health.set(SERVICE_NAME, health_pb2.HealthCheckResponse.SERVING)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
@@ -60,7 +61,7 @@ class GrpcServer:
     def stop(self, grace: float) -> None:
         """Gives the last replies so long to get out."""
         self._health.enter_graceful_shutdown()
-        self._parking.close()
+        self._kept_streams.close()
         self._server.stop(grace).wait(grace + 1)
 
     def _bind(self, address: Address, gate: Gate) -> int:

@@ -14,14 +14,14 @@ from arenad.server.core.ending import Ending
 from arenad.server.core.sessions import Sessions
 from arenad.server.core.units import quote
 from arenad.server.core.watchdog import Watchdog
-from arenad.server.frontends.grpc.conversation import REMOVED, Conversation, peer_of
 from arenad.server.frontends.grpc.gate import Gate
+from arenad.server.frontends.grpc.kept_streams import KeptStreams
 from arenad.server.frontends.grpc.messages import write_device, write_ending, write_holdings
-from arenad.server.frontends.grpc.parking import Parking
+from arenad.server.frontends.grpc.stream import REMOVED, SessionStream, peer_of
 from arenad.v1 import arenad_pb2 as pb
 
 SERVICE_NAME = pb.DESCRIPTOR.services_by_name["Arenad"].full_name
-_RELEASE_PATIENCE = 2.0
+_RELEASE_TIMEOUT = 2.0
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Service:
         self, identity: Identity, sessions: Sessions, watchdog: Watchdog, log: FilteringBoundLogger, gate: Gate
     ) -> None:
         self.gate = gate
-        self.parking = Parking()
+        self.kept_streams = KeptStreams()
         self.observer = sessions.observer
         self._identity = identity
         self._sessions = sessions
@@ -53,8 +53,8 @@ class Service:
             requests: Iterator[bytes], context: grpc.ServicerContext, send: Callable[[bytes | None], None]
         ) -> None:
             holder = partial(self.gate.holder, context.invocation_metadata())
-            conversation = Conversation(context, send, self._watchdog, self._log, holder, self.parking)
-            conversation.serve(requests, self._sessions, self._identity.boot_id)
+            stream = SessionStream(context, send, self._watchdog, self._log, holder, self.kept_streams)
+            stream.serve(requests, self._sessions, self._identity.boot_id)
 
         # gRPC's own health service uses this too. It lets any thread reply, not only the one that reads.
         run_session.experimental_non_blocking = True  # type: ignore[attr-defined]
@@ -123,7 +123,7 @@ class Service:
         if request.id.boot_id in ("", self._identity.boot_id):
             reason = f": {quote(request.reason)}" if request.reason else ""
             why = f"{self._holder(context)}, at {peer_of(context)}, ended this session{reason}."
-            released = self._sessions.end(number, why, _RELEASE_PATIENCE)
+            released = self._sessions.end(number, why, _RELEASE_TIMEOUT)
         if released is None:
             context.abort(grpc.StatusCode.NOT_FOUND, f"no session {number} is open.")
         return pb.EndSessionReply(released=released)

@@ -15,8 +15,8 @@ from arenad.server.frontends.grpc.messages import (
     write_resources,
     write_timing,
 )
-from arenad.server.measure.answers import Expectation, Field
-from arenad.server.measure.candidates import Candidate, Case, Plan, Verdict
+from arenad.server.sweeps.answers import AnswerField, Expectation
+from arenad.server.sweeps.candidates import Candidate, Case, Plan, Verdict
 from arenad.v1 import arenad_pb2 as pb
 
 _MAX_MESSAGE = 4000
@@ -47,7 +47,7 @@ def _read_case(message: pb.Case) -> Case:
 
 
 def _read_expectation(message: pb.Expectation) -> Expectation:
-    fields = tuple(Field(f.name, f.dtype, f.offset, f.count, f.rtol, f.atol) for f in message.fields)
+    fields = tuple(AnswerField(f.name, f.dtype, f.offset, f.count, f.rtol, f.atol) for f in message.fields)
     return Expectation(message.argument, message.answer, message.element_bytes, fields)
 
 

@@ -19,12 +19,12 @@ from arenad.server.core.units import quote
 from arenad.server.core.watchdog import Watchdog
 from arenad.server.frontends.tvm import wire
 from arenad.server.frontends.tvm.channel import Channel, Gone, Packet
+from arenad.server.frontends.tvm.client_sessions import ClientSessions
 from arenad.server.frontends.tvm.requests import Reply, Requests
-from arenad.server.frontends.tvm.tenancy import Tenancy
 from arenad.server.frontends.tvm.wire import Code, Malformed
 
 # For a client to greet, and to take its last reply.
-_PATIENCE = 10.0
+_TIMEOUT = 10.0
 # After the last word, a client is given this long to send its next request, which gets the same answer.
 _LINGER = 1.0
 # A deadline may pass while the client is busy elsewhere. If it then sent a tensor to a closed socket, it would see only
@@ -43,7 +43,7 @@ _ERRORS = {
 
 
 @dataclass(frozen=True)
-class Ticket:
+class Admission:
     """What a right key gives."""
 
     gpus: Sequence[str]
@@ -51,7 +51,7 @@ class Ticket:
 
 
 @dataclass(frozen=True)
-class Premises:
+class ServerParts:
     """What all connections share."""
 
     sessions: Sessions
@@ -59,21 +59,21 @@ class Premises:
     watchdog: Watchdog
     log: FilteringBoundLogger
     key: str
-    admit: Callable[[str], Ticket | None]  # given the client's key
+    admit: Callable[[str], Admission | None]  # given the client's key
 
 
 class Connection:
     """Its thread carries out the requests. That may be waiting or stuck, so the teardown says the last word itself."""
 
-    def __init__(self, connection: socket.socket, peer: str, premises: Premises) -> None:
+    def __init__(self, connection: socket.socket, peer: str, parts: ServerParts) -> None:
         self.told = threading.Event()  # once nothing more is owed to the client
         self.has_session = False
-        self._channel = Channel(connection, premises.sessions.observer)
+        self._channel = Channel(connection, parts.sessions.observer)
         self._peer = peer
-        self._premises = premises
-        self._tenancy: Tenancy | None = None
-        self._hang_up = premises.watchdog.alarm(self.hang_up)
-        self._look = premises.watchdog.alarm(self._look_for_client)
+        self._parts = parts
+        self._client_sessions: ClientSessions | None = None
+        self._hang_up = parts.watchdog.alarm(self.hang_up)
+        self._look = parts.watchdog.alarm(self._look_for_client)
         self._socket_lock = threading.Lock()  # guards _calling, and keeps other threads off a closed descriptor
         self._calling = False
         self._send_lock = threading.Lock()  # guards the three below, and keeps replies in single file
@@ -84,14 +84,14 @@ class Connection:
     def serve(self) -> None:
         try:
             with contextlib.suppress(Gone):
-                self._hang_up.set(_PATIENCE)
-                if tenancy := self._greet():
-                    self._converse(Requests(tenancy, self._premises.toolkit, self._watching), tenancy)
+                self._hang_up.set(_TIMEOUT)
+                if client_sessions := self._greet():
+                    self._converse(Requests(client_sessions, self._parts.toolkit, self._watching), client_sessions)
                 self._repeat_last_word()
         finally:
-            if tenancy := self._tenancy:
-                self._tenancy = None
-                tenancy.end(Reason.DISCONNECT, _DISCONNECTED)
+            if client_sessions := self._client_sessions:
+                self._client_sessions = None
+                client_sessions.end(Reason.DISCONNECT, _DISCONNECTED)
             self._hang_up.discard()
             self._look.discard()
             self.hang_up()
@@ -103,37 +103,37 @@ class Connection:
         with self._socket_lock:
             self._channel.hang_up()
 
-    def _greet(self) -> Tenancy | None:
-        premises, channel = self._premises, self._channel
+    def _greet(self) -> ClientSessions | None:
+        parts, channel = self._parts, self._channel
         if (magic := int.from_bytes(channel.receive(4), "little")) != wire.MAGIC:
             self._turn_away("tvm_greeting", f"its first word is {magic:#x}, so it is no client of TVM's.")
         if (length := int.from_bytes(channel.receive(4), "little")) > _LONGEST_GREETING:
             self._turn_away("tvm_greeting", f"its key has {length} bytes.")
         name, *options = channel.receive(length).decode(errors="replace").split() or [""]
-        if not name.startswith("client:") or not (ticket := premises.admit(name.removeprefix("client:"))):
+        if not name.startswith("client:") or not (admission := parts.admit(name.removeprefix("client:"))):
             self._turn_away("tvm_key", "its key is not tvm.key, nor one that is on offer at the tracker.")
         self.has_session = True
         self._hang_up.set(None)
-        own_name = f"server:{premises.key}".encode()
+        own_name = f"server:{parts.key}".encode()
         try:
             channel.send(struct.pack("<ii", wire.MAGIC, len(own_name)) + own_name)
-            self._tenancy = Tenancy(
-                premises.sessions, self._peer, ticket.gpus, _lifetime(options), self._ended, ticket.give_back
+            self._client_sessions = ClientSessions(
+                parts.sessions, self._peer, admission.gpus, _lifetime(options), self._ended, admission.give_back
             )
         except Exception as error:
-            ticket.give_back()
+            admission.give_back()
             if isinstance(error, Gone):
                 raise
             self._say_last(self._explain(error))
-        return self._tenancy
+        return self._client_sessions
 
     def _turn_away(self, word: str, why: str) -> NoReturn:
-        self._premises.sessions.refusals.note(word, self._peer, why)
+        self._parts.sessions.refusals.note(word, self._peer, why)
         self._channel.send(struct.pack("<i", wire.WRONG_KEY))
         self._channel.hang_up(socket.SHUT_WR)
         self._drain()
 
-    def _converse(self, requests: Requests, tenancy: Tenancy) -> None:
+    def _converse(self, requests: Requests, client_sessions: ClientSessions) -> None:
         """Returns between two packets, once the session has ended."""
         try:
             while (packet := self._next_packet()).code != Code.CLOSE:
@@ -142,12 +142,12 @@ class Connection:
                 except SessionEnded:
                     packet.drop_rest()
                     return
-                if packet.code == Code.CALL and (printed := tenancy.take_output()):
-                    self._premises.log.info("printed", session=tenancy.host.number, text=printed[:_LOGGED_OUTPUT])
+                if packet.code == Code.CALL and (printed := client_sessions.take_output()):
+                    self._parts.log.info("printed", session=client_sessions.host.number, text=printed[:_LOGGED_OUTPUT])
         except Malformed as error:
-            tenancy.end(Reason.DISCONNECT, f"the client broke TVM's protocol: {error}")
+            client_sessions.end(Reason.DISCONNECT, f"the client broke TVM's protocol: {error}")
             self._drain()
-        tenancy.close()
+        client_sessions.close()
         raise Gone
 
     def _next_packet(self) -> Packet:
@@ -196,13 +196,13 @@ class Connection:
         with self._socket_lock:
             if not self._calling:
                 return
-            gone, tenancy = self._channel.has_gone(), self._tenancy
-        if not tenancy:
+            gone, client_sessions = self._channel.has_gone(), self._client_sessions
+        if not client_sessions:
             return
         if gone:
-            tenancy.end(Reason.DISCONNECT, _DISCONNECTED)
+            client_sessions.end(Reason.DISCONNECT, _DISCONNECTED)
         else:
-            tenancy.postpone_idle()
+            client_sessions.postpone_idle()
             self._look.set(_LOOK_EVERY)
 
     def _ended(self, ending: Ending) -> None:
@@ -212,7 +212,7 @@ class Connection:
 
     def _say_last(self, message: str, linger: float = _LINGER) -> None:
         """If the client has asked nothing, it takes this for the answer to whatever it asks next."""
-        self._hang_up.set(_PATIENCE)  # A client that has stopped reading would keep this thread for ever.
+        self._hang_up.set(_TIMEOUT)  # A client that has stopped reading would keep this thread for ever.
         with self._send_lock, contextlib.suppress(Gone):
             self._last_word = wire.error(message)
             if not self._in_reply:
@@ -236,8 +236,8 @@ class Connection:
 
     def _drain(self) -> NoReturn:
         """Closing a socket with unread bytes resets it, and a client that is still sending never sees the last word."""
-        clock = self._premises.watchdog.clock
-        until = clock() + _PATIENCE
+        clock = self._parts.watchdog.clock
+        until = clock() + _TIMEOUT
         while clock() < until:
             self._hang_up.set(_LINGER)
             self._channel.discard_some()
@@ -251,7 +251,7 @@ class Connection:
                 return f"CompileError: {error}\n{error.log}"
             case Refusal():
                 return f"{type(error).__name__}: {error}"
-        self._premises.log.error("command_failed", peer=self._peer, exc_info=error)
+        self._parts.log.error("command_failed", peer=self._peer, exc_info=error)
         return f"InternalError: the daemon failed with {error!r:.300}. Its log has more."
 
 

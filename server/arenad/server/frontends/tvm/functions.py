@@ -8,12 +8,12 @@ from arenad.server.backends.cpu.tvm.packed import Place, Plain, Tag, Tensor
 from arenad.server.backends.cpu.tvm.toolkit import Toolkit
 from arenad.server.core.errors import InvalidArgument, QuotaExceeded
 from arenad.server.core.units import quote
+from arenad.server.frontends.tvm.client_sessions import ClientSessions
 from arenad.server.frontends.tvm.files import Files
-from arenad.server.frontends.tvm.modules import Module, Timing
-from arenad.server.frontends.tvm.tenancy import Tenancy
+from arenad.server.frontends.tvm.modules import Module, TimingRequest
 from arenad.server.frontends.tvm.tensors import Tensors
 from arenad.server.frontends.tvm.wire import Handle, Value
-from arenad.server.measure.evaluator import Plan
+from arenad.server.measure.evaluator import Repeats
 
 _SERVER = "tvm.rpc.server."
 _EVALUATOR = "runtime.RPCTimeEvaluator"
@@ -41,11 +41,11 @@ class _Held:
 
 
 class Functions:
-    def __init__(self, tenancy: Tenancy, tensors: Tensors, toolkit: Toolkit) -> None:
-        self._tenancy = tenancy
+    def __init__(self, client_sessions: ClientSessions, tensors: Tensors, toolkit: Toolkit) -> None:
+        self._client_sessions = client_sessions
         self._tensors = tensors
         self._toolkit = toolkit
-        self._files = Files(tenancy.host)
+        self._files = Files(client_sessions.host)
         self._held: dict[int, _Held] = {}
 
     def find_global(self, name: str) -> Handle:
@@ -77,12 +77,12 @@ class Functions:
                 return _COPY_PACKET_BYTES
             case "load_module", [str(file)]:
                 self._check_room()
-                module = Module(self._tenancy, self._tensors, self._toolkit, file, self._files.read(file))
+                module = Module(self._client_sessions, self._tensors, self._toolkit, file, self._files.read(file))
                 return self._keep(_Held(module))
             case "download_linked_module", [str(file)]:
-                data, host = self._files.read(file), self._tenancy.host
+                data, host = self._files.read(file), self._client_sessions.host
                 with host.lifecycle.command() as command:
-                    return self._toolkit.link(file, data, host.patience(command))
+                    return self._toolkit.link(file, data, host.compile_limit(command))
             case "ModuleGetFunction", [Handle() as handle, str(function), int(in_imports)]:
                 owner = self._module(handle).find(function, bool(in_imports))
                 return self._keep(_Held(owner, partial(owner.call, function))) if owner else None
@@ -91,9 +91,9 @@ class Functions:
             case "random_fill" | "random_fill_for_measure", [Tensor() as tensor]:
                 self._tensors.fill_randomly(tensor)
             case "config_threadpool", [int(), int(threads)] if threads >= 0:  # The first says which cores to pin to.
-                self._tenancy.threads = threads
+                self._client_sessions.threads = threads
             case "NumThreads", []:
-                return self._toolkit.count_threads(self._tenancy.threads)
+                return self._toolkit.count_threads(self._client_sessions.threads)
             case "RPCTimeEvaluator", [Handle() as handle, str(function), *numbers, str(before)] if len(numbers) == 9:
                 return self._evaluator(self._module(handle), function, numbers, before)
             case "RPCTimeEvaluator", [None, *_]:
@@ -106,19 +106,21 @@ class Functions:
         if len(numbers := [value for value in values if isinstance(value, int)]) < len(values):
             raise InvalidArgument(f"{_EVALUATOR} takes whole numbers, not {describe(values)}.")
         kind, index, number, repeat, least_ms, zero_limit, cooldown_ms, cooldown_every, flush_bytes = numbers
-        self._tenancy.device(Place(kind, index))
+        self._client_sessions.device(Place(kind, index))
         if before not in ("", _FLUSH):
             raise InvalidArgument(f"f_preproc can only be {_FLUSH} here, not {quote(before)}.")
         if not (owner := module.find(function, in_imports=True)):
             raise InvalidArgument(f"the module has no function {quote(function)}.")
         cooldown = min(max(cooldown_ms, 0), 1 << 31) / 1000
-        plan = Plan(number, repeat, least_ms / 1000, zero_limit, cooldown, cooldown_every)
-        return self._keep(_Held(owner, partial(owner.time, function, Timing(plan, bool(before), flush_bytes > 0))))
+        repeats = Repeats(number, repeat, least_ms / 1000, zero_limit, cooldown, cooldown_every)
+        return self._keep(
+            _Held(owner, partial(owner.time, function, TimingRequest(repeats, bool(before), flush_bytes > 0)))
+        )
 
     def _keep(self, held: _Held) -> Handle:
         self._check_room()
         held.module.hold()
-        self._held[handle := next(self._tenancy.handles)] = held
+        self._held[handle := next(self._client_sessions.handles)] = held
         return Handle(handle, Tag.FUNCTION if held.call else Tag.MODULE)
 
     def _check_room(self) -> None:

@@ -9,7 +9,7 @@ from arenad.server.core.errors import InvalidArgument
 from arenad.server.core.kernels import Argument, BufferArgument, Launch, Source
 from arenad.server.core.session import Session
 from arenad.server.core.units import quote
-from arenad.server.frontends.tvm.tenancy import Tenancy
+from arenad.server.frontends.tvm.client_sessions import ClientSessions
 
 _SELECTS_DEVICE = "__tvm_set_device"
 
@@ -17,8 +17,8 @@ _SELECTS_DEVICE = "__tvm_set_device"
 class GpuCode:
     """One module's. Each part is built and loaded on a GPU when a call there first needs it."""
 
-    def __init__(self, tenancy: Tenancy, parts: Sequence[DeviceCode]) -> None:
-        self._tenancy = tenancy
+    def __init__(self, client_sessions: ClientSessions, parts: Sequence[DeviceCode]) -> None:
+        self._client_sessions = client_sessions
         self._parts = parts
         self._loaded: dict[tuple[Session, int], int] = {}
 
@@ -29,9 +29,9 @@ class GpuCode:
         on_gpu = {Frame.device_address(index): tensor for index, tensor in tensors.items() if tensor.place.kind != CPU}
         if len(places := {tensor.place for tensor in on_gpu.values()}) > 1:
             raise InvalidArgument("the call's tensors are on several GPUs. Put them all on one.")
-        session = self._tenancy.session(next(iter(places), Place(CUDA, 0)))
+        session = self._client_sessions.session(next(iter(places), Place(CUDA, 0)))
         buffers = {address: tensor.data for address, tensor in on_gpu.items()}
-        workspaces = _Workspaces(self._tenancy, session)
+        workspaces = _Workspaces(self._client_sessions, session)
         try:
             launches = []
             for note in frame.notes():
@@ -61,12 +61,12 @@ class GpuCode:
         arguments = tuple(_argument(kernel, index, note, buffers) for index in range(count))
         grid, block, shared = kernel.geometry(note.values[count:])
         return Launch(
-            self._load(session, part), note.name, arguments, grid, block, shared, self._tenancy.launch_timeout
+            self._load(session, part), note.name, arguments, grid, block, shared, self._client_sessions.launch_timeout
         )
 
     def _load(self, session: Session, part: int) -> int:
         if (session, part) not in self._loaded:
-            handle, code = next(self._tenancy.handles), self._parts[part].code
+            handle, code = next(self._client_sessions.handles), self._parts[part].code
             if isinstance(code, Source):
                 session.compile(handle, code)
             else:
@@ -78,8 +78,8 @@ class GpuCode:
 class _Workspaces:
     """Kernels run one after another, so a workspace that the host code has freed can serve a later request."""
 
-    def __init__(self, tenancy: Tenancy, session: Session) -> None:
-        self._tenancy = tenancy
+    def __init__(self, client_sessions: ClientSessions, session: Session) -> None:
+        self._client_sessions = client_sessions
         self._session = session
         self._sizes: dict[int, int] = {}
         self._spare: set[int] = set()
@@ -89,7 +89,7 @@ class _Workspaces:
         if fitting := [handle for handle in self._spare if self._sizes[handle] >= size]:
             self._spare.remove(handle := min(fitting, key=self._sizes.__getitem__))
             return handle
-        self._session.allocate(handle := next(self._tenancy.handles), size)
+        self._session.allocate(handle := next(self._client_sessions.handles), size)
         self._sizes[handle] = size
         return handle
 

@@ -12,18 +12,18 @@ from arenad.server.core.errors import InvalidArgument
 from arenad.server.core.kernels import BufferArgument, Launch
 from arenad.server.core.runner import Setting
 from arenad.server.core.session import Session
+from arenad.server.frontends.tvm.client_sessions import ClientSessions
 from arenad.server.frontends.tvm.gpucalls import GpuCode
-from arenad.server.frontends.tvm.tenancy import Tenancy
 from arenad.server.frontends.tvm.tensors import Tensors
 from arenad.server.frontends.tvm.wire import Handle, Value
-from arenad.server.measure.evaluator import Evaluation, Plan
+from arenad.server.measure.evaluator import Repeats, TimeEvaluator
 
 _RUN_SECONDS = 0.05
 
 
 @dataclass(frozen=True)
-class Timing:
-    plan: Plan
+class TimingRequest:
+    repeats: Repeats
     flush_arguments: bool  # before each result
     flush_cache: bool  # before each run
 
@@ -31,21 +31,23 @@ class Timing:
 class Module:
     """A client may drop a module and go on calling its functions, so it is unloaded when its last user lets go."""
 
-    def __init__(self, tenancy: Tenancy, tensors: Tensors, toolkit: Toolkit, name: str, data: bytes) -> None:
-        self._tenancy = tenancy
+    def __init__(
+        self, client_sessions: ClientSessions, tensors: Tensors, toolkit: Toolkit, name: str, data: bytes
+    ) -> None:
+        self._client_sessions = client_sessions
         self._tensors = tensors
         self._toolkit = toolkit
-        self._host = host = tenancy.host
+        self._host = host = client_sessions.host
         with host.lifecycle.command() as command:
-            build = toolkit.build(name, data, host.patience(command))
-        if build.device_code and not tenancy.gpus:
+            build = toolkit.build(name, data, host.compile_limit(command))
+        if build.device_code and not client_sessions.gpus:
             raise InvalidArgument(
                 "the module is built for cuda, and this daemon has no such device. See `arenad doctor`."
             )
-        self._handle = next(tenancy.handles)
+        self._handle = next(client_sessions.handles)
         host.install(self._handle, build.library)
         self._functions = build.library.kernels
-        self._gpu = GpuCode(tenancy, build.device_code) if build.device_code else None
+        self._gpu = GpuCode(client_sessions, build.device_code) if build.device_code else None
         self._imports: list[Module] = []
         self._users = 0
 
@@ -80,10 +82,10 @@ class Module:
                 session.launch(launches, [])
         return launch.frame.result
 
-    def time(self, function: str, timing: Timing, values: Sequence[Value]) -> bytes:
+    def time(self, function: str, timing: TimingRequest, values: Sequence[Value]) -> bytes:
         """Each result as a double: the seconds that a call takes."""
         launch, arguments = self._prepare(function, values)
-        evaluation = Evaluation(timing.plan, min(_RUN_SECONDS, (self._host.timeouts.launch or 1) / 10))
+        evaluation = TimeEvaluator(timing.repeats, min(_RUN_SECONDS, (self._host.timeouts.launch or 1) / 10))
         if not self._gpu:
             self._evaluate(self._host, [launch], evaluation, timing, launch.frame)
         else:
@@ -94,7 +96,12 @@ class Module:
         return struct.pack(f"<{len(evaluation.results)}d", *evaluation.results)
 
     def _evaluate(
-        self, session: Session, launches: Sequence[Launch], evaluation: Evaluation, timing: Timing, frame: Frame | None
+        self,
+        session: Session,
+        launches: Sequence[Launch],
+        evaluation: TimeEvaluator,
+        timing: TimingRequest,
+        frame: Frame | None,
     ) -> None:
         """With a `frame`, one run makes many calls."""
 
@@ -115,13 +122,13 @@ class Module:
         while not evaluation.done:
             session.measure_together(launches, sample, Setting(flush_cache=timing.flush_cache))
             if evaluation.pause > 0:  # Other sessions may have the device meanwhile.
-                self._tenancy.over.wait(evaluation.pause)
+                self._client_sessions.over.wait(evaluation.pause)
 
     def _prepare(self, function: str, values: Sequence[Value]) -> tuple[PackedLaunch, list[PackedArgument]]:
         arguments = list(map(self._check, range(len(values)), values))
-        frame = self._toolkit.frame(arguments, self._tenancy.threads, has_device_code=self._gpu is not None)
+        frame = self._toolkit.frame(arguments, self._client_sessions.threads, has_device_code=self._gpu is not None)
         buffers = tuple(BufferArgument(tensor.data) for tensor in frame.host_tensors.values())
-        timeout = self._tenancy.launch_timeout
+        timeout = self._client_sessions.launch_timeout
         return PackedLaunch(self._handle, function, buffers, timeout=timeout, frame=frame), arguments
 
     def _check(self, index: int, value: Value) -> PackedArgument:

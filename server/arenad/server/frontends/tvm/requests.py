@@ -11,8 +11,8 @@ from arenad.server.core.units import format_bytes, quote
 from arenad.server.frontends.tvm import wire
 from arenad.server.frontends.tvm.attributes import Attribute, read_attribute
 from arenad.server.frontends.tvm.channel import Packet
+from arenad.server.frontends.tvm.client_sessions import ClientSessions
 from arenad.server.frontends.tvm.functions import Functions, describe
-from arenad.server.frontends.tvm.tenancy import Tenancy
 from arenad.server.frontends.tvm.tensors import Tensors
 from arenad.server.frontends.tvm.wire import Code, Handle, Malformed, Reader, Value
 
@@ -26,15 +26,17 @@ class Reply(NamedTuple):
 
 
 class Requests:
-    def __init__(self, tenancy: Tenancy, toolkit: Toolkit, calling: Callable[[], AbstractContextManager[None]]) -> None:
+    def __init__(
+        self, client_sessions: ClientSessions, toolkit: Toolkit, calling: Callable[[], AbstractContextManager[None]]
+    ) -> None:
         """`calling` goes round the work that can take any time."""
         self._calling = calling
-        self._tenancy = tenancy
-        self._tensors = Tensors(tenancy)
-        self._functions = Functions(tenancy, self._tensors, toolkit)
+        self._client_sessions = client_sessions
+        self._tensors = Tensors(client_sessions)
+        self._functions = Functions(client_sessions, self._tensors, toolkit)
         self._started = False
         self._streams: dict[str, Handle] = {}
-        host = tenancy.host
+        host = client_sessions.host
         self._largest = min(host.limits.binary_size or host.arena.room, host.arena.room) + _FRAMING_ALLOWANCE
 
     def carry_out(self, packet: Packet) -> Reply:
@@ -43,7 +45,7 @@ class Requests:
             raise Malformed(f"a packet has the code {packet.code}, which is no request.")
         if (packet.code == Code.INIT) == self._started:
             raise Malformed("a session has one packet that starts it, and that comes first.")
-        self._tenancy.touch()
+        self._client_sessions.touch()
         if packet.code == Code.WRITE:
             return Reply(self._write(packet))
         self._check_size(packet)
@@ -97,7 +99,7 @@ class Requests:
 
     def _answer(self, code: Code, values: list[Value]) -> Plain | Handle:
         """Every request has done its work when it is answered, so a stream is only a number."""
-        tenancy, tensors = self._tenancy, self._tensors
+        client_sessions, tensors = self._client_sessions, self._tensors
         match code, values:
             case Code.ALLOCATE_TENSOR, [Tensor() as tensor, None | "" | "global"]:
                 return Handle(tensors.allocate(tensor.place, tensor.size))
@@ -115,19 +117,19 @@ class Requests:
                 tensors.copy(source, target)
                 return Handle(0)
             case Code.ATTRIBUTE, [Place() as place, Attribute.EXISTS]:
-                return int(tenancy.find_device(place) is not None)
+                return int(client_sessions.find_device(place) is not None)
             case Code.ATTRIBUTE, [Place() as place, int(attribute)]:
-                with tenancy.host.lifecycle.command():
-                    return read_attribute(tenancy.device(place), attribute)
+                with client_sessions.host.lifecycle.command():
+                    return read_attribute(client_sessions.device(place), attribute)
             case (Code.SELECT_DEVICE, [Place() as place]) | (Code.SYNC | Code.FREE_STREAM, [Place() as place, _]):
-                tenancy.device(place)
+                client_sessions.device(place)
             case Code.NEW_STREAM, [Place() as place]:
-                tenancy.device(place)
-                return Handle(next(tenancy.handles))
+                client_sessions.device(place)
+                return Handle(next(client_sessions.handles))
             case Code.SET_STREAM, [Place() as place, Handle() | None as stream]:
-                self._streams[tenancy.device(place).info.id] = stream or Handle(0)
+                self._streams[client_sessions.device(place).info.id] = stream or Handle(0)
             case Code.CURRENT_STREAM, [Place() as place]:
-                return self._streams.get(tenancy.device(place).info.id, Handle(0))
+                return self._streams.get(client_sessions.device(place).info.id, Handle(0))
             case _:
                 raise InvalidArgument(f"the request {code.name.lower()} does not take {describe(values)}.")
         return None

@@ -16,10 +16,10 @@ from arenad.server.core.errors import Unavailable
 from arenad.server.core.sessions import Sessions
 from arenad.server.core.watchdog import Watchdog
 from arenad.server.frontends.tvm.channel import configure
-from arenad.server.frontends.tvm.connection import Connection, Premises, Ticket
-from arenad.server.frontends.tvm.tenancy import HOST_DEVICE
+from arenad.server.frontends.tvm.client_sessions import HOST_DEVICE
+from arenad.server.frontends.tvm.connection import Admission, Connection, ServerParts
 from arenad.server.frontends.tvm.tracker import Tracker
-from arenad.v1.conventions import Address
+from arenad.shared.address import Address
 
 _BACKLOG = 512
 _SPARE_THREADS = 3  # A client's next connection often comes before its last is torn down.
@@ -52,7 +52,7 @@ class TvmServer:
         self._log = log
         self._refusals = sessions.refusals
         self._gpus = [name for name in sessions.devices if name.startswith("cuda:")]
-        self._premises = Premises(sessions, toolkit, watchdog, log, endpoint.key, self._admit)
+        self._parts = ServerParts(sessions, toolkit, watchdog, log, endpoint.key, self._admit)
         self._stopped = False
         self._lock = threading.Lock()  # guards the two below
         self._accepting = 0  # threads that wait for a client
@@ -81,9 +81,9 @@ class TvmServer:
         for connection in owed:
             connection.told.wait(until - time.monotonic())
 
-    def _admit(self, key: str) -> Ticket | None:
+    def _admit(self, key: str) -> Admission | None:
         if key == self._endpoint.key:
-            return Ticket(self._gpus)
+            return Admission(self._gpus)
         return self._tracker.admit(key) if self._tracker else None
 
     def _add_thread(self) -> None:
@@ -124,7 +124,7 @@ class TvmServer:
                 configure(accepted, self._endpoint.keepalive)
                 if was_last:
                     self._add_thread()
-                connection = Connection(accepted, peer, self._premises)
+                connection = Connection(accepted, peer, self._parts)
                 with self._lock:
                     self._connections[connection] = None
                 on_failure.pop_all()

@@ -9,7 +9,7 @@ import numpy as np
 from arenad.server.backends.cpu.tvm.packed import DataType, Place, Tensor
 from arenad.server.core.errors import InvalidArgument, QuotaExceeded
 from arenad.server.core.session import Session
-from arenad.server.frontends.tvm.tenancy import Tenancy
+from arenad.server.frontends.tvm.client_sessions import ClientSessions
 from arenad.v1.conventions import CHUNK_BYTES
 
 _ALIGNMENT = 128
@@ -34,8 +34,8 @@ class _Allocation:
 
 
 class Tensors:
-    def __init__(self, tenancy: Tenancy) -> None:
-        self._tenancy = tenancy
+    def __init__(self, client_sessions: ClientSessions) -> None:
+        self._client_sessions = client_sessions
         self._allocations: dict[int, _Allocation] = {}
 
     def allocate(self, place: Place, size: int, alignment: int = 1) -> int:
@@ -45,7 +45,7 @@ class Tensors:
             )
         if size >> 62:
             raise QuotaExceeded("the tensor is larger than any machine's memory. Check its shape.")
-        session, handle = self._tenancy.session(place), next(self._tenancy.handles)
+        session, handle = self._client_sessions.session(place), next(self._client_sessions.handles)
         session.allocate(handle, size)
         self._allocations[handle] = _Allocation(session, size)
         return handle
@@ -57,7 +57,7 @@ class Tensors:
     def owner(self, tensor: Tensor, size: int | None = None) -> Session:
         """Checks that so many bytes from the tensor's offset, or else the whole tensor, lie in its allocation."""
         allocation = self._find(tensor.data)
-        if (device := allocation.session.device) is not self._tenancy.device(tensor.place):
+        if (device := allocation.session.device) is not self._client_sessions.device(tensor.place):
             raise InvalidArgument(
                 f"tensor {tensor.data} is on {device.info.id}, not on the device that the client names."
             )

@@ -13,13 +13,13 @@ from dataclasses import dataclass
 from structlog.typing import FilteringBoundLogger
 
 from arenad.server.frontends.tvm.channel import configure
-from arenad.server.frontends.tvm.connection import Ticket
-from arenad.v1.conventions import Address
+from arenad.server.frontends.tvm.connection import Admission
+from arenad.shared.address import Address
 
 _MAGIC = struct.pack("<i", 0x2F271)
 _OFFER, _DESCRIBE, _UNCLAIMED = 3, 5, 7
 _LONGEST_REPLY = 1 << 20
-_PATIENCE = 10.0
+_TIMEOUT = 10.0
 _POLL_SECONDS = 1.0
 # For a client that has been given a key to come. It may have died, and then nobody else is told of the slot.
 _CLAIM_SECONDS = 6.0
@@ -50,8 +50,8 @@ class Tracker:
             _Slot(address, listing, [*gpus[index:], *gpus[:index]], log.bind(slot=index)) for index in range(count)
         ]
 
-    def admit(self, key: str) -> Ticket | None:
-        return next((ticket for slot in self._slots if (ticket := slot.admit(key))), None)
+    def admit(self, key: str) -> Admission | None:
+        return next((admission for slot in self._slots if (admission := slot.admit(key))), None)
 
     def stop(self) -> None:
         for slot in self._slots:
@@ -73,12 +73,12 @@ class _Slot:
         self._stopped = threading.Event()
         threading.Thread(target=self._keep_registered, name="tvm tracker", daemon=True).start()
 
-    def admit(self, key: str) -> Ticket | None:
+    def admit(self, key: str) -> Admission | None:
         with self._lock:
             if not (self._offer and secrets.compare_digest(self._offer.encode(), key.encode())):
                 return None
             self._offer, self._busy = "", True
-        return Ticket(self._gpus, self._give_back)
+        return Admission(self._gpus, self._give_back)
 
     def stop(self) -> None:
         """The tracker withdraws the offer when the connection closes."""
@@ -94,7 +94,7 @@ class _Slot:
         complained = False
         while not self._stopped.is_set():
             try:
-                with socket.create_connection((self._address.host, self._address.port), _PATIENCE) as link:
+                with socket.create_connection((self._address.host, self._address.port), _TIMEOUT) as link:
                     self._register(link)
                     complained = False
                     self._keep_offering(link)
@@ -106,7 +106,7 @@ class _Slot:
 
     def _register(self, link: socket.socket) -> None:
         listing = self._listing
-        configure(link, _PATIENCE)
+        configure(link, _TIMEOUT)
         link.sendall(_MAGIC)
         if _receive(link, len(_MAGIC)) != _MAGIC:
             raise ValueError("what answers there is no TVM tracker")

@@ -8,8 +8,8 @@ from typing import Literal, Protocol
 
 import arenad.server
 from arenad.server.core.errors import Unavailable
-from arenad.server.host.config import Config
-from arenad.server.host.places import check_instance
+from arenad.server.host.access.places import check_instance
+from arenad.server.host.config.settings import Config
 
 State = Literal["not installed", "stopped", "starting", "running", "stopping", "failed"]
 

@@ -7,8 +7,8 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BaseModel, ValidationError
 
-from arenad.server.host.overseer import Overseer
-from arenad.v1.conventions import Address
+from arenad.server.host.processes.launcher import Launcher
+from arenad.shared.address import Address
 
 _FILE = "service.json"
 _MOST_BYTES = 1 << 20
@@ -40,7 +40,7 @@ def forget_report(state: Path) -> None:
     (state / _FILE).unlink(missing_ok=True)
 
 
-class Reporter(Overseer):
+class Reporter(Launcher):
     def __init__(self, state: Path) -> None:
         self._file = state / _FILE
         self._report = Report()

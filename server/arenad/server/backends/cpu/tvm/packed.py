@@ -9,7 +9,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from arenad.server.backends.hostmemory import HostBuffer
-from arenad.server.core.device import Outcome, Run
+from arenad.server.core.device import Outcome, Runnable
 from arenad.server.core.errors import InvalidArgument, Refusal
 from arenad.server.core.kernels import Launch
 
@@ -240,8 +240,8 @@ class PackedLaunch(Launch):
     frame: Frame = field(kw_only=True)
 
 
-class PackedRun(Run):
-    def __init__(self, call: Run, frame: Frame) -> None:
+class PackedRun(Runnable):
+    def __init__(self, call: Runnable, frame: Frame) -> None:
         self._call = call
         self._frame = frame
 

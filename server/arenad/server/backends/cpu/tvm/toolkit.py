@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from arenad.server.backends.cpu.tvm.jobs import InspectModule, LinkObjects, TvmBuild
 from arenad.server.backends.cpu.tvm.packed import Frame, PackedArgument
 from arenad.server.backends.cpu.tvm.runtime import Installation, count_threads, load_runtime
-from arenad.server.backends.workshop import Workshop
-from arenad.server.core.device import Patience
+from arenad.server.backends.support import BackendSupport
+from arenad.server.core.device import CompileLimit
 from arenad.server.core.errors import InvalidArgument
 from arenad.server.core.units import quote
 
@@ -16,27 +16,27 @@ _ARCHIVES = (".tar", ".tar.gz", ".tgz")
 
 
 class Toolkit:
-    def __init__(self, workshop: Workshop) -> None:
+    def __init__(self, support: BackendSupport) -> None:
         """Raises `Unavailable`."""
-        self._workshop = workshop
+        self._support = support
         self._installation = Installation.find()
         self._runtime = load_runtime(self._installation)
         self._threads = count_threads()
 
-    def link(self, name: str, data: bytes, patience: Patience) -> bytes:
+    def link(self, name: str, data: bytes, limit: CompileLimit) -> bytes:
         if name.endswith(_LIBRARIES):
             return data
         if not name.endswith(_OBJECTS + _ARCHIVES):
             raise InvalidArgument(f"{quote(name)} is not named as a module is. Upload a .so, .dll, .o or .tar file.")
-        workshop = self._workshop
+        support = self._support
         job = LinkObjects(
-            data, name.endswith(_ARCHIVES), workshop.guard.compiler, self._installation, workshop.binary_limit
+            data, name.endswith(_ARCHIVES), support.guard.compiler, self._installation, support.binary_limit
         )
-        return workshop.compilers.run(job, patience)
+        return support.compilers.run(job, limit)
 
-    def build(self, name: str, data: bytes, patience: Patience) -> TvmBuild:
-        job = InspectModule(self.link(name, data, patience), self._workshop.guard.processor.machine, self._installation)
-        return self._workshop.compilers.run(job, patience)
+    def build(self, name: str, data: bytes, limit: CompileLimit) -> TvmBuild:
+        job = InspectModule(self.link(name, data, limit), self._support.guard.processor.machine, self._installation)
+        return self._support.compilers.run(job, limit)
 
     def count_threads(self, asked: int) -> int:
         """For a parallel loop. As in TVM, a client can only ask for fewer, and 0 is for all."""

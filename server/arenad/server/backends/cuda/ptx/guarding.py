@@ -1,6 +1,6 @@
 """Rewrites a module so that its kernels exit soon after the host sets a flag.
 
-`verdicts` says which kernels, and `polling` has the code. This puts a poll on every cycle, and limits registers.
+`choices` says which kernels, and `polling` has the code. This puts a poll on every cycle, and limits registers.
 
 A screened kernel calls private copies of its functions. The originals stay for the other kernels, whose threads may
 have to leave in another way, or not at all. And the assembler holds a function to its kernel's register limit only
@@ -16,7 +16,7 @@ from arenad.server.backends.cuda.ptx import polling
 from arenad.server.backends.cuda.ptx.graphs import reach, reverse
 from arenad.server.backends.cuda.ptx.polling import CONTROL, TANK, Polls, control_block
 from arenad.server.backends.cuda.ptx.reading import Function, Program
-from arenad.server.backends.cuda.ptx.verdicts import Verdicts, judge
+from arenad.server.backends.cuda.ptx.verdicts import GuardChoices, judge
 
 __all__ = ["CONTROL", "Guarded", "control_block", "guard"]
 
@@ -43,41 +43,41 @@ class _Edit(NamedTuple):
 
 def guard(program: Program, registers: Mapping[str, int]) -> Guarded:
     """`registers` says how many each untouched kernel uses, where that is known."""
-    verdicts = judge(program, registers)
-    if not verdicts.screened:
-        return Guarded("", frozenset(), verdicts.unguarded)
+    choices = judge(program, registers)
+    if not choices.screened:
+        return Guarded("", frozenset(), choices.unguarded)
     edits = [_insert(program.header_end, polling.DECLARATION)]
-    for number, polls in enumerate(sorted(set(verdicts.screened.values()))):
-        edits += _Family(program, verdicts, polls, number).edits()
-    doubles = reach([name for name in program.functions if _has_double_mma(program, name)], reverse(verdicts.calls))
-    for name in verdicts.screened:
-        roomy = name in doubles or (program.debug and verdicts.calls[name])
+    for number, polls in enumerate(sorted(set(choices.screened.values()))):
+        edits += _Family(program, choices, polls, number).edits()
+    doubles = reach([name for name in program.functions if _has_double_mma(program, name)], reverse(choices.calls))
+    for name in choices.screened:
+        roomy = name in doubles or (program.debug and choices.calls[name])
         least = _ANY_BLOCK_REGISTERS if roomy else _FREE_REGISTERS
         edits += _cap_registers(program.functions[name], registers.get(name), least)
     text = _apply(program.text, edits, 0, len(program.text))
-    return Guarded(text, frozenset(verdicts.screened), verdicts.unguarded)
+    return Guarded(text, frozenset(choices.screened), choices.unguarded)
 
 
 class _Family:
     """The screened kernels that poll in one way, and their copies of the functions that they reach."""
 
-    def __init__(self, program: Program, verdicts: Verdicts, polls: Polls, number: int) -> None:
-        self._program, self._verdicts, self._polls = program, verdicts, polls
-        self._kernels = [name for name, its in verdicts.screened.items() if its == polls]
-        reached = sorted(reach(self._kernels, verdicts.calls) - program.entries.keys())
+    def __init__(self, program: Program, choices: GuardChoices, polls: Polls, number: int) -> None:
+        self._program, self._verdicts, self._polls = program, choices, polls
+        self._kernels = [name for name, its in choices.screened.items() if its == polls]
+        reached = sorted(reach(self._kernels, choices.calls) - program.entries.keys())
         self._copies = {name: f"$arenad_{number}_{serial}" for serial, name in enumerate(reached)}
         self._prices = {name: _price(program.functions[name]) for name in reached}
 
     def edits(self) -> Iterator[_Edit]:
-        program, verdicts, poll = self._program, self._verdicts, self._polls.at_entry()
+        program, choices, poll = self._program, self._verdicts, self._polls.at_entry()
         for name in self._kernels:
-            yield from self._add_polls(name, polling.BLOCK_ENTRY if name in verdicts.with_barriers else poll)
+            yield from self._add_polls(name, polling.BLOCK_ENTRY if name in choices.with_barriers else poll)
         for name, copy in self._copies.items():
             function = program.functions[name]
             head = f".func {function.result} {copy}({function.parameters})"
             if any(setting.name == "noreturn" for setting in function.settings):
                 head += " .noreturn"
-            edits = self._add_polls(name, poll if name in verdicts.recursive else "")
+            edits = self._add_polls(name, poll if name in choices.recursive else "")
             yield _insert(program.header_end, f"{head};\n")
             yield _insert(function.end, f"{head}\n{_apply(program.text, edits, function.start, function.end)}\n")
 

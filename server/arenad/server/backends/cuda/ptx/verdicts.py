@@ -21,7 +21,7 @@ _DEBUG_REGISTERS = 48
 
 
 @dataclass(frozen=True)
-class Verdicts:
+class GuardChoices:
     screened: Mapping[str, Polls]
     unguarded: Mapping[str, str]
     recursive: frozenset[str]  # enough functions to break every recursion
@@ -29,7 +29,7 @@ class Verdicts:
     calls: Graph  # between functions that the module defines
 
 
-def judge(program: Program, registers: Mapping[str, int]) -> Verdicts:
+def judge(program: Program, registers: Mapping[str, int]) -> GuardChoices:
     functions = program.functions
     calls = {
         name: sorted({target for call in function.body.calls if (target := program.resolve(call.callee))})
@@ -63,7 +63,7 @@ def judge(program: Program, registers: Mapping[str, int]) -> Verdicts:
             unguarded[name] = "it is a debug build that calls functions, and may have no registers to spare"
         else:
             screened[name] = Polls(name in whole_warp, name in copying)
-    return Verdicts(screened, unguarded, frozenset(recursive), frozenset(users(Leaving.BLOCK_BARRIER)), calls)
+    return GuardChoices(screened, unguarded, frozenset(recursive), frozenset(users(Leaving.BLOCK_BARRIER)), calls)
 
 
 def _hidden_code(program: Program, name: str) -> Iterator[str]:

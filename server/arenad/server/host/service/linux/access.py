@@ -6,7 +6,7 @@ import stat
 from pathlib import Path
 
 from arenad.server.core.errors import Unavailable
-from arenad.server.host.places import Places
+from arenad.server.host.access.places import Places
 from arenad.server.host.service.control import Needs
 
 # By the unit's ProtectHome and PrivateTmp.

@@ -7,7 +7,8 @@ import time
 from collections.abc import Sequence
 
 from arenad.server.host.service.report import Reporter
-from arenad.v1.conventions import Address, state_dir
+from arenad.shared.address import Address
+from arenad.shared.local_token import state_dir
 
 _PINGS_A_PERIOD = 4
 

@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 
 from arenad.server.core.errors import Unavailable
-from arenad.server.host.places import Places
+from arenad.server.host.access.places import Places
 from arenad.server.host.service.control import Needs, State, Step, program_paths, service_name
 from arenad.server.host.service.linux.access import Account
 from arenad.server.host.service.linux.unit import config_of, write_unit

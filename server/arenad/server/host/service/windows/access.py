@@ -7,7 +7,7 @@ import win32file
 import win32security
 
 from arenad.server import system
-from arenad.server.host.places import Places
+from arenad.server.host.access.places import Places
 from arenad.server.host.service.control import Needs
 from arenad.server.host.service.windows import sddl
 

@@ -16,10 +16,10 @@ import win32service
 import winerror
 
 from arenad.server.core.errors import Unavailable
-from arenad.server.host.config import Config
-from arenad.server.host.configfile import ConfigError, load_config, reload_config
+from arenad.server.host.config.file import ConfigError, load_config, reload_config
+from arenad.server.host.config.settings import Config
 from arenad.server.host.service.report import Reporter
-from arenad.v1.conventions import Address
+from arenad.shared.address import Address
 
 _FAILED, _WRONG_CONFIG = 1, 2
 _LOG_BYTES = 64 << 20
@@ -86,7 +86,7 @@ class Service(Reporter):
         try:
             _drop_privileges()
             # Only now, so that Windows has been told to wait.
-            from arenad.server.host.serving import serve
+            from arenad.server.host.processes.serving import serve
 
             config = self._with_log(load_config(self._config))
             serve(config, lambda _: None, lambda: self._with_log(reload_config(self._config)), self)

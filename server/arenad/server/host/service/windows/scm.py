@@ -17,12 +17,12 @@ import winerror
 
 from arenad.server import system
 from arenad.server.core.errors import Unavailable
-from arenad.server.host.places import Places
+from arenad.server.host.access.places import Places
 from arenad.server.host.service.control import Needs, State, Step, program_paths, service_name
 from arenad.server.host.service.report import forget_report, read_report
 from arenad.server.host.service.windows import access, entry
 
-_PATIENCE = 960  # longer than the supervisor waits for a first start
+_TIMEOUT = 960  # longer than the supervisor waits for a first start
 _RESTART_SECONDS = (2, 10, 60)  # The last one repeats.
 _STATES: dict[int, State] = {
     ws.SERVICE_START_PENDING: "starting",
@@ -181,7 +181,7 @@ class WindowsService:
     def _settle(self) -> State:
         return self._wait(lambda state: state not in ("starting", "stopping"))
 
-    def _wait(self, done: Callable[[State], bool], seconds: float = _PATIENCE, hint: str = "") -> State:
+    def _wait(self, done: Callable[[State], bool], seconds: float = _TIMEOUT, hint: str = "") -> State:
         deadline = time.monotonic() + seconds
         while not done(state := self.status()[0]):
             if time.monotonic() > deadline:

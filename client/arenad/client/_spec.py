@@ -1,0 +1,281 @@
+"""What a sweep's candidates share, and how it and they go on the wire."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TypedDict
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+from arenad.client._answers import as_answer, describe_answer
+from arenad.client._arrays import Array, read_array
+from arenad.client._candidates import Candidate, Case, Output, SweepArgument
+from arenad.client._convert import (
+    Extents,
+    as_argument,
+    as_array,
+    as_count,
+    as_dtype,
+    as_extents,
+    as_macros,
+    as_options,
+    as_sampling,
+    as_seconds,
+    as_source,
+    as_text,
+    bytes_of,
+    number_type,
+    refusing,
+)
+from arenad.client._errors import InvalidArgument
+from arenad.client._requests import Sized
+from arenad.v1 import arenad_pb2 as pb
+from arenad.v1.conventions import CHUNK_BYTES
+
+_OWN_HANDLES = 1 << 32  # those of a candidate's own arrays start here
+_UNDEFINED_HANDLES = 1 << 31
+_GIVE_UP_FACTOR = 3.0
+
+
+class Sampling(TypedDict, total=False):
+    """How each candidate is timed. The first six are as for `Kernel.benchmark`."""
+
+    min_samples: int | None
+    max_samples: int | None
+    budget: float | None
+    noise: float | None
+    flush_cache: bool
+    cores: Sequence[int]
+    give_up_factor: float | None
+    """Sampling ends early if every sample takes this many times the best median so far: 3, or None for never."""
+    timed: bool
+    """If false, a candidate is only run and checked."""
+
+
+class SweepOptions(Sampling, total=False):
+    expect: Mapping[int, ArrayLike] | None
+    """The right contents of arguments after one run, by index."""
+    cases: Sequence[Case] | None
+    """More inputs, with their answers."""
+    check_inputs: bool
+    """Whether an array that holds data and has no answer must come back unchanged: by default, with `expect`."""
+    names: Sequence[str]
+    """What messages call the arguments, in order."""
+    rtol: float | None
+    atol: float | None
+    timeout: float | None
+    """For each launch."""
+    defines: Mapping[str, object] | None
+    options: Sequence[str]
+    headers: Mapping[str, str | bytes] | None
+    language: str | None
+    name_expressions: Sequence[str]
+    compile_timeout: float | None
+    binary: bytes | None
+    grid: Extents | None
+    block: Extents | None
+    shared_bytes: int
+    variables: Mapping[str, ArrayLike] | None
+    """On CUDA: what each module's variables start with, by name."""
+    returns_time: DTypeLike | None
+    """On cpu: the function returns its own time in milliseconds, as this dtype."""
+    download: Sequence[int]
+    """Arguments that each result brings back, by index."""
+    download_again: bool
+    """Brings them back once more, from a run after the timed ones, if they then differ."""
+    restore: bool
+    """Whether the arrays that a candidate changes are put back before each timed run. By default they are."""
+    resume_for: float | None
+    """How long to wait for a daemon that has gone: 60 seconds, or None for ever."""
+
+
+def check_names(given: Mapping[str, object], kind: type) -> None:
+    if unknown := set(given) - set(kind.__annotations__):
+        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+
+
+class SweepSpec:
+    """It keeps its own copy of each array, to send again after a restart."""
+
+    def __init__(
+        self, source: str | bytes | None, kernel: str | None, args: Sequence[SweepArgument], given: SweepOptions
+    ) -> None:
+        check_names(given, SweepOptions)
+        if not isinstance(args, Sequence):
+            raise InvalidArgument(f"the arguments are a {type(args).__name__}. Pass a list, even of one.")
+        if not isinstance(given.get("expect"), Mapping | None):
+            raise InvalidArgument("expect takes each answer by its argument's index, such as expect={0: answer}.")
+        if not isinstance(given.get("cases"), Sequence | None):
+            raise InvalidArgument(f"the cases are a {type(given['cases']).__name__}. Pass a list, even of one.")
+        self.given = given
+        self._kernel = kernel
+        self._has_code = source is not None or given.get("binary") is not None
+        self._arrays: list[NDArray[Any]] = []  # each one's handle is its place, from 1
+        self._args: dict[int, Array] = {}
+        self._arguments: list[pb.Argument] = []
+        undefined = {}
+        for index, value in enumerate(args):
+            if not (array := read_array(index, value)):
+                self._arguments.append(as_argument(index, value, "a NumPy array"))
+                continue
+            if array.data is None:
+                undefined[handle := _UNDEFINED_HANDLES + index] = array.nbytes
+            else:
+                handle = self._keep(array.data, copy=False)
+            self._args[index] = array
+            self._arguments.append(pb.Argument(buffer=handle, type=number_type(array.dtype)))
+
+        with refusing("one of the sweep's options"):
+            self._begin = begin = pb.BeginSweep(
+                source=as_source(
+                    source or "",
+                    given.get("defines"),
+                    given.get("options", ()),
+                    given.get("headers"),
+                    given.get("language"),
+                    given.get("compile_timeout"),
+                    given.get("name_expressions", ()),
+                ),
+                binary=given.get("binary"),
+                download=[self._array_index("download", index) for index in given.get("download", ())],
+                leave_changes=not given.get("restore", True),
+                variables={name: self._keep(as_array(v)) for name, v in (given.get("variables") or {}).items()},
+                undefined=undefined,
+                names=given.get("names", ()),
+                download_again=given.get("download_again", False),
+                expectations=self._expectations("expect", given.get("expect") or {}),
+            )
+            begin.cases.extend(map(self._case, given.get("cases") or ()))
+        self._outputs = {*begin.download, *(expectation.argument for expectation in begin.expectations)}
+        unchecked = [
+            index for index, value in enumerate(args) if isinstance(value, Output) and index not in self._outputs
+        ]
+        if begin.expectations and unchecked:
+            raise InvalidArgument(
+                f"argument {unchecked[0]} is an Output with no answer. Give it one in `expect`, or make it a Scratch."
+            )
+
+    def commands(self, best_ms: float) -> Iterator[Sized]:
+        """Those that upload the arrays. A buffer starts as zeros, so zeros are not sent."""
+        self._begin.best_ms = best_ms
+        for handle, array in enumerate(self._arrays, 1):
+            yield pb.Command(allocate=pb.Allocate(buffer=handle, size=array.nbytes, on_host=True)), 32
+            data = bytes_of(array)
+            for offset in range(0, len(data), CHUNK_BYTES):
+                if (piece := data[offset : offset + CHUNK_BYTES]).any():
+                    yield (
+                        pb.Command(write=pb.Write(buffer=handle, offset=offset, data=piece.tobytes())),
+                        len(piece) + 32,
+                    )
+
+    def begin(self) -> pb.Command:
+        return pb.Command(begin_sweep=self._begin)
+
+    def describe(self, serial: int, candidate: Candidate, sampling: Sampling) -> pb.Candidate:
+        if not isinstance(candidate, Candidate):
+            raise InvalidArgument(f"a candidate is a {type(candidate).__name__}. Pass Candidate(defines={{...}}, ...).")
+        if candidate.source is not None and candidate.binary is not None:
+            raise InvalidArgument("a candidate has both a source and a binary. Give it one.")
+        kernel = self._kernel if candidate.kernel is None else candidate.kernel
+        if kernel is None or not (self._has_code or candidate.source is not None or candidate.binary is not None):
+            raise InvalidArgument("a candidate has no code or no kernel's name, and neither has the sweep.")
+        with refusing("a candidate"):
+            message = pb.Candidate(
+                index=serial,
+                defines=as_macros(candidate.defines),
+                options=as_options(candidate.options or ()),
+                replace_options=candidate.options is not None,
+                name_expressions=[kernel] if "<" in kernel else [],
+                give_up_factor=sampling.get("give_up_factor", _GIVE_UP_FACTOR) or 0,
+            )
+            if candidate.source is not None:
+                message.source = as_text("its source", candidate.source)
+            if candidate.binary is not None:
+                message.binary = bytes(memoryview(candidate.binary))
+            message.launches.append(self._launch(candidate, kernel, message))
+        if sampling.get("timed", True):
+            message.sampling.CopyFrom(as_sampling(sampling))
+        return message
+
+    def as_array(self, candidate: Candidate, index: int, data: bytearray) -> NDArray[Any]:
+        """What was downloaded of that argument."""
+        like = read_array(index, candidate.args.get(index)) or self._args[index]
+        return np.frombuffer(data, like.dtype).reshape(like.shape)
+
+    def _launch(self, candidate: Candidate, kernel: str, message: pb.Candidate) -> pb.Launch:
+        """Puts what it has to say of the candidate's arrays into the `message`."""
+        given, arguments = self.given, list(self._arguments)
+        arrays = {index: array for index, array in self._args.items() if index not in candidate.args}
+        for index, value in candidate.args.items():
+            if not 0 <= index < len(arguments):
+                raise InvalidArgument(f"a candidate replaces argument {index}, and there are {len(arguments)}.")
+            if not (array := read_array(index, value)):
+                arguments[index] = as_argument(index, value, "a NumPy array")
+                continue
+            arrays[index], handle = array, _OWN_HANDLES + index
+            if array.data is None:
+                message.undefined[handle] = array.nbytes
+            else:
+                message.inputs[handle] = array.data.tobytes()
+            arguments[index] = pb.Argument(buffer=handle, type=number_type(array.dtype))
+        if self._begin.expectations and given.get("check_inputs", True):
+            message.unchanged.extend(i for i, array in arrays.items() if array.is_input and i not in self._outputs)
+        # A case's answers hold for its own arguments, so not for a candidate that brings another in place of one.
+        message.cases.extend(
+            n for n, case in enumerate(self._begin.cases) if not candidate.args.keys() & case.arguments
+        )
+        shared, returns = candidate.shared_bytes, given.get("returns_time")
+        return pb.Launch(
+            kernel=kernel,
+            arguments=arguments,
+            grid=as_extents("grid", given.get("grid") if candidate.grid is None else candidate.grid),
+            block=as_extents("block", given.get("block") if candidate.block is None else candidate.block),
+            shared_bytes=as_count("shared_bytes", given.get("shared_bytes", 0) if shared is None else shared),
+            timeout=as_seconds("timeout", given.get("timeout") if candidate.timeout is None else candidate.timeout),
+            returns=None if returns is None else number_type(as_dtype(returns)),
+        )
+
+    def _expectations(self, option: str, expect: Mapping[int, ArrayLike]) -> list[pb.Expectation]:
+        expectations = []
+        for index, right in expect.items():
+            answer = as_answer(index, right, self._args[self._array_index(option, index)])
+            expectations.append(describe_answer(index, answer, self.given.get("rtol"), self.given.get("atol")))
+            expectations[-1].answer = self._keep(answer, copy=False)
+        return expectations
+
+    def _case(self, case: Case) -> pb.Case:
+        if not isinstance(case, Case):
+            raise InvalidArgument(
+                f"a case is a {type(case).__name__}. Pass cases=[Case(args={{...}}, expect={{...}})]."
+            )
+        checked = sorted(expectation.argument for expectation in self._begin.expectations)
+        if not case.expect or not set(case.expect) <= set(checked):
+            raise InvalidArgument(
+                f"a case has answers for the arguments {sorted(case.expect)}, and `expect` for {checked}. "
+                "Give it answers for the same ones, or for some of them."
+            )
+        if not case.args:
+            raise InvalidArgument("a case has no `args`, so its inputs are the sweep's own. Give it others.")
+        arguments = {index: self._other_input(index, value) for index, value in case.args.items()}
+        return pb.Case(arguments=arguments, expectations=self._expectations("a case", case.expect))
+
+    def _other_input(self, index: int, value: object) -> pb.Argument:
+        if not 0 <= index < len(self._arguments):
+            raise InvalidArgument(f"a case replaces argument {index}, and there are {len(self._arguments)}.")
+        own, other = self._args.get(index), read_array(index, value)
+        if not own and not other:
+            return as_argument(index, value, "a NumPy array")
+        if not own or own.data is None or not other or other.data is None or str(own) != str(other):
+            raise InvalidArgument(
+                f"a case has {other or 'a scalar'} as argument {index}, and the sweep has {own or 'a scalar'}. "
+                "A case may only put other values in an input."
+            )
+        return pb.Argument(buffer=self._keep(other.data, copy=False))
+
+    def _keep(self, array: NDArray[Any], copy: bool = True) -> int:
+        self._arrays.append(np.asarray(array).astype(as_dtype(array.dtype), order="C", copy=copy))
+        return len(self._arrays)
+
+    def _array_index(self, option: str, index: int) -> int:
+        if index not in self._args:
+            raise InvalidArgument(f"{option} names argument {index!r}, but the arrays are {sorted(self._args)}.")
+        return index

@@ -1,0 +1,1 @@
+"""What the client and the daemon both need, besides the wire protocol."""

@@ -1,0 +1,109 @@
+"""What runs configurations. It knows neither the strategy nor the journal."""
+
+import math
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from datetime import UTC, datetime
+from typing import Any, Protocol
+
+from arenad.client import Candidate, Client, Device, SweepResult
+from arenad.tuning.errors import ProblemError, TuningFailed
+from arenad.tuning.evaluation.sweeping import Sweeps
+from arenad.tuning.problems.problem import Problem
+from arenad.tuning.records import Configuration, Origin, Trial
+
+ROUNDS = 6
+"""Of the finals. Each has half of a first trial's budget."""
+
+
+class Evaluator(Protocol):
+    def run(self, configurations: Iterable[Configuration], final: bool = False) -> Iterator[Trial]:
+        """One trial for each, in any order. It takes them only as it needs them.
+
+        A `final` run is one round of the finals.
+        """
+
+
+def choose_device(client: Client, language: str, wanted: str | None) -> Device:
+    """A GPU if there is one."""
+    devices = client.devices()
+    fitting = [device for device in devices if language in device.languages and wanted in (None, device.id)]
+    if fitting:
+        return min(fitting, key=lambda device: device.kind == "cpu")
+    offered = ", ".join(f"{device.id} ({', '.join(device.languages)})" for device in devices) or "none"
+    if wanted is not None:
+        raise ProblemError(f"the daemon has no device {wanted!r} for {language}. Its devices: {offered}.")
+    raise TuningFailed(f"the daemon has no device for {language}. Its devices: {offered}. `arenad status` says why.")
+
+
+class DeviceEvaluator:
+    """One device of one daemon, which keeps the problem's arrays until this is closed."""
+
+    def __init__(
+        self, client: Client, device: Device, problem: Problem, origin: Origin | None = None, **options: Any
+    ) -> None:
+        """Each trial gets the `origin`. `options` are a sweep's."""
+        self._origin = origin
+        self._problem = problem
+        self._sweeper = Sweeps(client, device, problem, **options).checked()
+
+    @property
+    def resumes(self) -> int:
+        return self._sweeper.resumes
+
+    def run(self, configurations: Iterable[Configuration], final: bool = False) -> Iterator[Trial]:
+        unsent: deque[Trial] = deque()
+
+        def candidates() -> Iterator[Candidate]:
+            for configuration in configurations:
+                try:
+                    yield self._problem.candidate(configuration)
+                except ProblemError as error:  # in a space too large to have been checked whole
+                    refused = Trial(
+                        configuration=configuration,
+                        status="launch_error",
+                        timestamp=datetime.now(UTC),
+                        message=str(error),
+                        origin=self._origin,
+                    )
+                    unsent.append(refused)
+
+        for result in self._sweeper.run(candidates(), **(_one_round(self._problem.settings) if final else {})):
+            yield self._as_trial(result)
+            while unsent:
+                yield unsent.popleft()
+        yield from unsent
+
+    def close(self) -> None:
+        self._sweeper.close()
+
+    def _as_trial(self, result: SweepResult) -> Trial:
+        basis = self._problem.basis
+        return Trial(
+            configuration=result.candidate.tag,
+            status=result.status,
+            timestamp=datetime.now(UTC),
+            message=result.message
+            + f" It was compared with {basis}." * bool(basis and result.status == "wrong_answer"),
+            log=result.log,
+            timing=result.timing,
+            compile_seconds=result.compile_seconds,
+            checked=result.checked,
+            cut_short=result.cut_short,
+            resources=result.resources,
+            origin=self._origin,
+            inputs=result.inputs,
+            notices=result.notices,
+            needs_zeros=tuple(self._problem.arrays[index].name for index in result.needs_zeros),
+        )
+
+
+def _one_round(settings: Mapping[str, Any]) -> dict[str, Any]:
+    least = settings.get("min_samples", min(10, settings.get("max_samples", 10)))
+    return {
+        "give_up_factor": None,
+        "noise": 0,  # Or a disturbed round, which takes longer to be certain, would bring most of the samples.
+        "min_samples": math.ceil(least / 2),
+        "max_samples": math.ceil(settings.get("max_samples", max(1000, least)) / 2),
+        "budget": settings.get("budget", 0.1) / 2,
+    }

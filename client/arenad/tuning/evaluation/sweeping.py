@@ -1,0 +1,123 @@
+"""A problem as a sweep: its arguments, and the answers that it is checked against."""
+
+import contextlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from arenad.client import Case, Client, Device, Output, QuotaExceeded, Scratch, Sweeper, SweepResult
+from arenad.client._candidates import SweepArgument
+from arenad.tuning.errors import TuningFailed
+from arenad.tuning.expressions.arrays import Array
+from arenad.tuning.problems.arguments import Data
+from arenad.tuning.problems.problem import LaunchTemplate, Problem, ReferenceKernel
+from arenad.tuning.records import Trial
+
+_LOG_LINES = 12
+
+Arrays = Mapping[int, Array]
+"""By their arguments' indices."""
+
+
+class ReferenceFailed(TuningFailed):
+    """The kernel that was to give the answers gave none."""
+
+
+class Sweeps:
+    """Opens sweeps of one problem on one device. `options` are for all of them."""
+
+    def __init__(self, client: Client, device: Device, problem: Problem, **options: Any) -> None:
+        self._client = client
+        self._device = device
+        self._problem = problem
+        self._options = options
+        self._others = {index: data.other for index, data in problem.arrays.items() if data.other is not None}
+
+    def checked(self) -> Sweeper:
+        """With all the checks that the problem allows."""
+        problem, reference = self._problem, self._problem.reference
+        if reference:
+            expect = self._run_reference(reference)
+        else:
+            expect = {index: data.array for index, data in problem.answers.items()}
+        args = self._arguments({}) | {i: _as_output(data) for i, data in problem.arrays.items() if data.undefined}
+        if other_answers := self._other_answers(expect):
+            cases = [Case(args=self._others, expect=other_answers)]
+            with contextlib.suppress(QuotaExceeded):  # Each result then says that it had one input.
+                return self._open(problem.launch, args, expect=expect, cases=cases)
+        return self._open(problem.launch, args, expect=expect)
+
+    def expecting_no_change(self) -> Sweeper:
+        """One in which a configuration is `wrong_answer` if it writes anything but scratch."""
+        arrays = {index: data.array for index, data in self._problem.arrays.items() if not data.scratch}
+        # The others are inputs, which are checked with no second copy.
+        expect = {i: array for i, array in arrays.items() if _is_zeros(array) or i == min(arrays)}
+        return self._open(self._problem.launch, self._arguments({}), expect=expect, rtol=0, atol=0)
+
+    def _other_answers(self, expect: Arrays) -> Arrays:
+        problem = self._problem
+        if not (self._others and expect):
+            return {}
+        if problem.reference:
+            return self._download(problem.reference, self._others, tuple(expect))
+        return {index: data.other for index, data in problem.answers.items() if data.other is not None}
+
+    def _run_reference(self, reference: ReferenceKernel) -> Arrays:
+        arrays = self._problem.arrays
+        wanted = reference.outputs or tuple(index for index, data in arrays.items() if not data.scratch)
+        after = self._download(reference, {}, wanted)
+        changed = [index for index in wanted if after[index].tobytes() != arrays[index].array.tobytes()]
+        if not changed:
+            raise ReferenceFailed(
+                f"{reference.label} changed none of {'`outputs`' if reference.outputs else 'its arrays'}, so a kernel "
+                "that does nothing would pass. Name the arrays that it writes, and fill its inputs."
+            )
+        return {i: array for i, array in after.items() if reference.outputs or i in changed or _is_zeros(array)}
+
+    def _download(self, reference: ReferenceKernel, others: Arrays, wanted: tuple[int, ...]) -> Arrays:
+        """It is trusted, so its outputs start as zeros."""
+        candidate = self._problem.candidate(reference.configuration, reference.launch)
+        with self._open(reference.launch, self._arguments(others), download=wanted, timed=False) as sweeper:
+            (result,) = sweeper.run([candidate])
+        if result.status != "ok":
+            raise ReferenceFailed(f"{reference.label} gave {explain(result)}")
+        return result.downloads
+
+    def _arguments(self, others: Arrays) -> dict[int, SweepArgument]:
+        return {
+            index: _as_argument(data, others.get(index, data.array)) for index, data in self._problem.arrays.items()
+        }
+
+    def _open(self, launch: LaunchTemplate, arrays: Mapping[int, SweepArgument], **options: Any) -> Sweeper:
+        problem, code = self._problem, launch.code
+        return self._client.sweeper(
+            self._device,
+            code.source,
+            launch.kernel,
+            # Each candidate brings its own scalars, so these only keep their places.
+            [arrays.get(index, np.int32(0)) for index in range(len(problem.arguments))],
+            names=[given.name if isinstance(given, Data) else "" for given in problem.arguments],
+            language=code.language,
+            options=code.options,
+            headers=code.headers,
+            variables={name: data.array for name, data in problem.variables.items()},
+            **{**problem.settings, **self._options, **options},
+        )
+
+
+def explain(failure: Trial | SweepResult) -> str:
+    log = [] if failure.log.strip() in failure.message else failure.log.strip().splitlines()[:_LOG_LINES]
+    return "\n    ".join([f"{failure.status}: {failure.message}", *log])
+
+
+def _as_argument(data: Data, array: Array) -> SweepArgument:
+    return Scratch(array.shape, array.dtype, fill=None if data.undefined else array) if data.scratch else array
+
+
+def _as_output(data: Data) -> SweepArgument:
+    return (Scratch if data.scratch else Output)(data.array.shape, data.array.dtype)
+
+
+def _is_zeros(array: Array) -> bool:
+    return not array.reshape(-1).view(np.uint8).any()

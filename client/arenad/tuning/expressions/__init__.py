@@ -1,0 +1,1 @@
+"""The expressions in a problem file, of numbers and of arrays."""

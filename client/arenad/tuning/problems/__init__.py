@@ -1,0 +1,1 @@
+"""Reads problem files and T1 files into a `Problem`."""

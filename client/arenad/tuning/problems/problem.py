@@ -1,0 +1,187 @@
+"""A problem, whichever format it was read from."""
+
+import hashlib
+import json
+import keyword
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from arenad.client import Candidate
+from arenad.tuning.expressions.scalars import Expression, Scope
+from arenad.tuning.problems.arguments import Argument, Data
+from arenad.tuning.problems.fields import Field
+from arenad.tuning.problems.macros import Spellings
+from arenad.tuning.records import Configuration
+from arenad.tuning.search.space import Parameters, Space
+from arenad.tuning.sources.code import Code
+
+MOST_SAMPLES = 100_000
+_MOST_PARAMETERS = 200
+
+
+@dataclass(frozen=True)
+class LaunchTemplate:
+    code: Code
+    kernel: str
+    grid: tuple[Expression, ...] = ()
+    block: tuple[Expression, ...] = ()
+    shared_bytes: Expression | None = None
+    defines: Mapping[str, Expression] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class ReferenceKernel:
+    label: str
+    """What a message calls it."""
+    launch: LaunchTemplate
+    configuration: Configuration
+    outputs: tuple[int, ...]
+    """With none, they are the arrays that it changes."""
+
+
+@dataclass(frozen=True)
+class Search:
+    strategy: str | None = None
+    budget: int | None = None
+    seed: int = 0
+    seconds: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Problem:
+    """`load_problem` makes one."""
+
+    name: str
+    launch: LaunchTemplate
+    constants: Scope
+    parameters: Parameters
+    restrictions: Sequence[Expression]
+    arguments: Sequence[Argument]
+    argument_names: Sequence[str] = ()
+    """Where expressions refer to the arguments."""
+    variables: Mapping[str, Data] = field(default_factory=dict)
+    answers: Mapping[int, Data] = field(default_factory=dict)
+    reference: ReferenceKernel | None = None
+    unchecked: bool = False
+    """Whether the file says that there is nothing to check."""
+    default: Configuration | None = None
+    """One that the file vouches for, to serve if it has no reference."""
+    basis: str = ""
+    """Where the reference comes from, if the file has none."""
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    """A sweep's options for tolerances, timeout and timing."""
+    search: Search = Search()
+    notes: Sequence[str] = ()
+    """What the user should know of how the file was read."""
+
+    @property
+    def language(self) -> str:
+        return self.launch.code.language
+
+    @property
+    def data_bytes(self) -> int:
+        arrays = (*self.arguments, *self.variables.values(), *self.answers.values())
+        return sum(data.array.nbytes * (1 if data.other is None else 2) for data in arrays if isinstance(data, Data))
+
+    @property
+    def arrays(self) -> dict[int, Data]:
+        """The arguments that are arrays, by index."""
+        return {index: given for index, given in enumerate(self.arguments) if isinstance(given, Data)}
+
+    @property
+    def lacks_reference(self) -> bool:
+        """Whether it has none, and yet has something to check."""
+        settled = self.answers or self.reference or self.unchecked
+        return not settled and not all(data.scratch for data in self.arrays.values())
+
+    @cached_property
+    def spellings(self) -> Spellings:
+        return Spellings(self.parameters)
+
+    def candidate(self, configuration: Configuration, launch: LaunchTemplate | None = None) -> Candidate:
+        """Raises `ProblemError`."""
+        launch = launch or self.launch
+        return Candidate(
+            defines=self.spellings.macros(configuration, launch.defines),
+            grid=[extent.whole(configuration) for extent in launch.grid] or None,
+            block=[extent.whole(configuration) for extent in launch.block] or None,
+            shared_bytes=launch.shared_bytes.whole(configuration) if launch.shared_bytes else None,
+            args={i: given.at(configuration) for i, given in enumerate(self.arguments) if not isinstance(given, Data)},
+            tag=configuration,
+        )
+
+    def explore(self) -> Space:
+        """Also finds expressions that fail for some configuration: for any at all, if the space is small."""
+        space = Space(self.parameters, self.restrictions)
+        for configuration in space.known():
+            self.candidate(configuration)
+        if self.reference:
+            self.candidate(self.reference.configuration, self.reference.launch)
+        return space
+
+    def fingerprint(self) -> dict[str, str]:
+        """A hash of each part that bears on a result. Comments, layout and the way of searching do not."""
+        launch, reference, code = self.launch, self.reference, self.launch.code.identity
+        parts = {
+            "kernel": [code["language"], code["source"], code["options"], launch.kernel, launch.defines],
+            "headers": code["headers"],
+            "constants": self.constants,
+            "parameters": self.parameters,
+            "restrictions": self.restrictions,
+            "launch geometry": [launch.grid, launch.block, launch.shared_bytes],
+            "arguments": [self.arguments, self.argument_names, self.variables],
+            "reference": [
+                self.answers,
+                reference and [vars(reference.launch), reference.configuration, reference.outputs],
+            ],
+            "tolerances, timeout or timing": self.settings,
+        }
+        return {name: _hash(part) for name, part in parts.items()}
+
+    def rules(self) -> str:
+        """A hash of what bears on whether a kernel is right, and not on its time. A journal outlives a change of it."""
+        return _hash([[(data.undefined, data.scratch) for data in self.arrays.values()], self.unchecked, self.default])[
+            :8
+        ]
+
+
+def _hash(part: object) -> str:
+    return hashlib.sha256(json.dumps(part, sort_keys=True, default=_describe).encode()).hexdigest()[:32]
+
+
+def _describe(part: object) -> object:
+    return part.identity if isinstance(part, Code) else str(part)
+
+
+def opts_out(reference: Field) -> bool:
+    """Whether it says `none`, the only word that it can be."""
+    return reference.is_plain and bool(reference.choice(["none"]))
+
+
+def check_answers(place: Field, arguments: Sequence[Argument], answers: Mapping[int, Data]) -> Mapping[int, Data]:
+    before = [arguments[index] for index in answers]
+    pairs = zip(before, answers.values(), strict=True)
+    if answers and all(isinstance(old, Data) and np.array_equal(old.array.flat, new.array.flat) for old, new in pairs):
+        raise place.error(
+            "each answer is what its argument holds at the start, so a kernel that does nothing would pass. "
+            "Fill the inputs, with `fill: random` for one."
+        )
+    return answers
+
+
+def check_name(place: Field, name: str, *taken: Mapping[str, object]) -> str:
+    if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII) or keyword.iskeyword(name):
+        raise place.error(f"{name[:80]!r} cannot be a name. Use letters, digits and '_', and no word of Python's.")
+    if any(name in names for names in taken):
+        raise place.error(f"the name {name!r} is already in use. Choose another.")
+    return name
+
+
+def check_parameters(place: Field, parameters: Parameters) -> None:
+    if not 1 <= len(parameters) <= _MOST_PARAMETERS:
+        raise place.error(f"there are {len(parameters)} parameters. Give from 1 to {_MOST_PARAMETERS}.")

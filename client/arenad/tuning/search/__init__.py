@@ -1,0 +1,1 @@
+"""Which configurations to try, the journal of those that were, and which one wins."""

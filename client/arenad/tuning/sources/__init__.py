@@ -1,0 +1,1 @@
+"""A kernel's source, and the headers that travel with it."""

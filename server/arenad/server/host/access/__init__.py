@@ -1,0 +1,1 @@
+"""Who may connect: certificates, tokens, and the instance folder that holds them."""

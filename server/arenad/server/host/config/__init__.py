@@ -1,0 +1,1 @@
+"""The config: its settings, its file, and reloading it."""

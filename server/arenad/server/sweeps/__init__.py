@@ -1,0 +1,1 @@
+"""Sweeps: building, checking and timing one candidate after another."""

@@ -1,0 +1,35 @@
+"""Builds a sweep's next candidates while the device is busy with this one."""
+
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+
+from arenad.server.core.device import Build
+from arenad.server.core.session import Session
+from arenad.server.sweeps.candidates import Candidate
+
+
+class CandidateBuilder:
+    """A resource in the sweep's arena, so its threads end with the session."""
+
+    def __init__(self, session: Session, threads: int, seconds: float | None) -> None:
+        self._session = session
+        self._seconds = seconds
+        self._pool = ThreadPoolExecutor(threads, "compile ahead")
+
+    def begin(self, candidate: Candidate) -> Future[tuple[Build, float]]:
+        """Gives the build, and the seconds that it took."""
+        return self._pool.submit(self._build, candidate)
+
+    def close(self) -> None:
+        """The session's scope is cancelled by now, which has called off the builds under way."""
+        self._pool.shutdown(cancel_futures=True)
+
+    def _build(self, candidate: Candidate) -> tuple[Build, float]:
+        began, session = time.perf_counter(), self._session
+        code = candidate.code if isinstance(candidate.code, bytes) else replace(candidate.code, anticipated=True)
+        with session.lifecycle.driver_work("building a candidate") as activity:
+            limit = session.compile_limit(activity, self._seconds)
+            build = session.build(code, limit)
+            session.queue.anticipate(build, candidate.launch, limit)
+        return build, time.perf_counter() - began

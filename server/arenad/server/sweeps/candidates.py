@@ -1,0 +1,78 @@
+"""What a sweep is asked, and what it answers."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum
+
+from arenad.server.core.kernels import Argument, Launch, Resources, Source
+from arenad.server.core.runner import Setting
+from arenad.server.measure.timing import Sampling, Timing
+from arenad.server.sweeps.answers import Expectation
+
+
+class Status(Enum):
+    OK = "ok"
+    COMPILE_ERROR = "compile_error"
+    LAUNCH_ERROR = "launch_error"
+    WRONG_ANSWER = "wrong_answer"
+    TIMEOUT = "timeout"
+    CRASH = "crash"
+    ERROR = "error"  # not the candidate's fault
+
+
+@dataclass(frozen=True)
+class Case:
+    """A set of inputs, with its right answers."""
+
+    arguments: Mapping[int, Argument]  # by index, in place of the candidate's
+    expectations: tuple[Expectation, ...]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What a sweep's candidates share. The handles are of buffers on the host."""
+
+    source: Source
+    binary: bytes | None
+    compile_timeout: float | None
+    expectations: tuple[Expectation, ...]
+    variables: Mapping[str, int]
+    download: tuple[int, ...]  # arguments, by index
+    restore: bool
+    best_seconds: float | None  # of the candidates before a restart
+    undefined: Mapping[int, int]  # the sizes of arrays that have no stated contents, by handle
+    names: tuple[str, ...]  # of the arguments
+    cases: tuple[Case, ...]
+    download_again: bool
+
+
+@dataclass(frozen=True)
+class Candidate:
+    index: int
+    code: Source | bytes
+    launch: Launch
+    inputs: Mapping[int, bytes]  # arrays of its own, by handle
+    sampling: Sampling | None  # None: it is only run and checked
+    setting: Setting
+    give_up_factor: float  # 0: never
+    undefined: Mapping[int, int]  # as the plan's
+    unchanged: tuple[int, ...]  # arguments, by index
+    cases: tuple[Case, ...]
+
+
+@dataclass(frozen=True)
+class Verdict:
+    index: int
+    status: Status
+    message: str = ""
+    log: str = ""
+    output: str = ""
+    notices: Sequence[str] = ()
+    checked: bool = False
+    timing: Timing | None = None
+    resources: Resources | None = None
+    compile_seconds: float = 0
+    downloads: Mapping[int, Sequence[bytes]] = field(default_factory=dict)
+    later_downloads: Mapping[int, Sequence[bytes]] = field(default_factory=dict)
+    inputs: int = 0  # sets of them on which it was right
+    needs_zeros: tuple[int, ...] = ()  # arguments, by index

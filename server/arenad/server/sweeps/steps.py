@@ -1,0 +1,94 @@
+"""One candidate's turn: a checked run, the timed runs, and checked runs after them, all of one loaded module."""
+
+from dataclasses import replace
+from functools import partial
+
+from arenad.server.core.device import Build
+from arenad.server.core.errors import NoRoom, QuotaExceeded
+from arenad.server.core.kernels import Launch
+from arenad.server.core.runner import chargeable
+from arenad.server.core.session import Session
+from arenad.server.measure.timing import Sampling, Timing, benchmark
+from arenad.server.sweeps.arrays import Arrays, Start
+from arenad.server.sweeps.candidates import Candidate, Plan, Status, Verdict
+from arenad.server.sweeps.checker import FIRST_POISON, LAST_POISON, TIMED_POISON, Checker, WrongAnswer
+
+_KEPT_OUTPUT = 16 << 10
+
+
+class CandidateSteps:
+    """Works in a session nested in the sweep's, whose end releases all that it makes."""
+
+    def __init__(self, sweep: Session, session: Session, plan: Plan, candidate: Candidate, so_far: Verdict) -> None:
+        self._session = session
+        self._plan = plan
+        self._candidate = candidate
+        self._arrays = Arrays(sweep, session, plan, candidate)
+        self._launch: Launch = replace(candidate.launch, module=self._arrays.new_handle())
+        self._checker = Checker(session, plan, candidate, self._launch, self._arrays)
+        self.verdict = so_far  # as far as it has got, if an exception cuts it short
+
+    def run(self, build: Build, hopeless: float) -> None:
+        checker, sampling = self._checker, self._candidate.sampling
+        self._load(build)
+        checker.run(checker.first, self._arrays.start(checker.first, FIRST_POISON))
+        self.take_output()
+        self.verdict = replace(self.verdict, downloads=self._arrays.download())
+        try:
+            checker.check()
+            timing = self._time(sampling, hopeless) if sampling else None
+            self._run_again()
+        except WrongAnswer as wrong:
+            message, needs_zeros = checker.explain(wrong)
+            self.verdict = replace(self.verdict, status=Status.WRONG_ANSWER, message=message, needs_zeros=needs_zeros)
+        else:
+            inputs = 1 + len(self._candidate.cases) if self._plan.expectations else 0
+            self.verdict = replace(self.verdict, status=Status.OK, timing=timing, inputs=inputs)
+        self.verdict = replace(self.verdict, checked=bool(self._plan.expectations))
+
+    def take_output(self) -> None:
+        """Keeps the first run's printing, and every notice."""
+        printed, notices = self._session.outbox.take()
+        kept = self.verdict.output or printed[:_KEPT_OUTPUT]
+        self.verdict = replace(self.verdict, output=kept, notices=(*self.verdict.notices, *notices))
+
+    def _load(self, build: Build) -> None:
+        session, candidate, module = self._session, self._candidate, self._launch.module
+        try:
+            self._arrays.allocate()
+            session.install(module, build)
+        except QuotaExceeded as error:
+            if candidate.inputs or candidate.undefined or chargeable(build.static_bytes):
+                raise
+            raise NoRoom(str(error)) from None  # There was room when the sweep began, so other sessions have taken it.
+        self.verdict = replace(self.verdict, resources=session.find_kernel(module, self._launch.kernel))
+        self._arrays.find_variables(module)
+
+    def _time(self, sampling: Sampling, hopeless: float) -> Timing:
+        checker, launch = self._checker, self._launch
+        start = self._arrays.start(checker.first, TIMED_POISON) if self._plan.restore else None
+        setting = replace(self._candidate.setting, restore=self._overwritten(start or {}))
+        after_run = partial(checker.after_timed_run, start)
+        timing = benchmark(
+            self._session, launch, sampling, setting, hopeless=hopeless, self_timed=launch.returns, after_run=after_run
+        )
+        if start is not None:
+            checker.check()
+        return timing
+
+    def _overwritten(self, start: Start) -> Start:
+        """Each timed run must find these as they were given, or it would time other work than was checked."""
+        arrays = self._arrays
+        inputs = set(map(arrays.handle_of, self._candidate.unchanged))
+        return {h: contents for h, contents in start.items() if h not in inputs and not arrays.holds(h, contents)}
+
+    def _run_again(self) -> None:
+        """On other inputs if there are any, which shows up a kernel that kept an answer from an earlier run."""
+        plan, checker = self._plan, self._checker
+        if not (plan.expectations or plan.download_again):
+            return
+        for case in self._candidate.cases or [checker.first]:
+            checker.run(case, self._arrays.start(case, LAST_POISON))
+            checker.check()
+        if plan.download_again and (later := self._arrays.download()) != self.verdict.downloads:
+            self.verdict = replace(self.verdict, later_downloads=later)

@@ -1,0 +1,155 @@
+"""Tries candidates one after another on the same inputs. One that hangs or crashes costs only itself."""
+
+import contextlib
+import itertools
+import math
+import os
+import statistics
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from dataclasses import replace
+
+from arenad.server.core.arena import Kind
+from arenad.server.core.checks import check_dialect, check_source, shorter
+from arenad.server.core.device import Build
+from arenad.server.core.ending import Ending, Reason
+from arenad.server.core.errors import DeviceLost, LaunchError, NoRoom, Refusal, SessionEnded
+from arenad.server.core.kernels import BufferArgument
+from arenad.server.core.scopes import Activity
+from arenad.server.core.session import Session
+from arenad.server.sweeps.builder import CandidateBuilder
+from arenad.server.sweeps.candidates import Candidate, Plan, Status, Verdict
+from arenad.server.sweeps.steps import CandidateSteps
+from arenad.shared.blame import MOST_ATTEMPTS, Blame, blame
+
+_BLAMED = (Blame.TIMEOUT, Blame.CRASH)
+_MOST_THREADS = 32
+
+
+class Sweep:
+    def __init__(
+        self, session: Session, plan: Plan, tell_now: Callable[[Verdict], None], refusal: Callable[[], str]
+    ) -> None:
+        """`tell_now` is for a verdict that cannot wait for its candidate to be released, and may come on any thread.
+
+        `refusal` says why the daemon takes no new sessions, if it does not.
+        """
+        self._session = session
+        self.plan = plan
+        self._tell_now = tell_now
+        self._refusal = refusal
+        self._best = plan.best_seconds or math.inf
+        self._waiting: deque[tuple[Candidate, Future[tuple[Build, float]]]] = deque()
+        workers = min(session.limits.workers, _MOST_THREADS)
+        self._depth = 2 * workers
+        # A worker takes a second or two to load its compiler, and one with no core of its own never earns that back.
+        threads = min(workers, max(2, os.cpu_count() or workers))
+        with session.lifecycle.command():
+            check_source(plan.source, session.limits.source_size)
+            check_dialect(plan.source, session.device.info)
+            expectations = [*plan.expectations, *(each for case in plan.cases for each in case.expectations)]
+            others = [a.handle for case in plan.cases for a in case.arguments.values() if isinstance(a, BufferArgument)]
+            session.check_room_for_copies([*others, *(e.answer for e in expectations)], sum(plan.undefined.values()))
+            for expectation in expectations:
+                expectation.check(session.host_array(expectation.answer).size)
+            seconds = shorter("the compile timeout", plan.compile_timeout, session.timeouts.compile)
+            with session.arena.reserve(Kind.WORK) as slot:
+                self._builder = slot.fill(CandidateBuilder(session, threads, seconds))
+
+    def add(self, candidate: Candidate) -> Iterator[Verdict]:
+        """Starts its compile, and tries earlier ones until few enough are waiting."""
+        with self._session.lifecycle.command():
+            self._session.check_request(candidate.launch.timeout, candidate.setting.cores)
+            self._waiting.append((candidate, self._builder.begin(candidate)))
+        return self.drain(self._depth)
+
+    def drain(self, leaving: int = 0) -> Iterator[Verdict]:
+        """Between verdicts the session is idle, so a client that stops reading them meets its idle timeout."""
+        lifecycle = self._session.lifecycle
+        while len(self._waiting) > leaving:
+            if why := self._refusal():  # This is a safe point: the client goes on with the next daemon.
+                lifecycle.end(Reason.RESTART, why)
+            with lifecycle.command("trying a candidate") as command:
+                verdict = self._judge(*self._waiting.popleft(), command)
+            if verdict:
+                if verdict.timing:
+                    self._best = min(self._best, statistics.median(verdict.timing.seconds))
+                yield verdict
+
+    def _judge(self, candidate: Candidate, building: Future[tuple[Build, float]], command: Activity) -> Verdict | None:
+        """None if the client has been told already."""
+        with command.waiting():
+            failure = building.exception()
+        if isinstance(failure, Refusal):
+            status = Status.LAUNCH_ERROR if isinstance(failure, LaunchError) else Status.COMPILE_ERROR
+            return Verdict(candidate.index, status, str(failure), getattr(failure, "log", ""))
+        if isinstance(failure, OSError):
+            return Verdict(candidate.index, Status.ERROR, str(failure))
+        build, seconds = building.result()
+        start = Verdict(candidate.index, Status.LAUNCH_ERROR, log=build.log, compile_seconds=seconds)
+        hopeless = self._best * candidate.give_up_factor if candidate.give_up_factor else math.inf
+        for attempts in itertools.count(1):
+            try:
+                with command.waiting():
+                    attempt = _Attempt(self._session, self.plan, candidate, start, self._tell_now)
+                    ending = attempt.run(build, hopeless)
+            except (Refusal, OSError) as error:  # The driver gave it no queue.
+                return replace(start, status=Status.ERROR, message=str(error))
+            if self._session.lifecycle.has_ended():
+                raise SessionEnded
+            if ending.reason is Reason.CLOSE or blame(ending.reason.value, attempts) is not Blame.RETRY:
+                break
+        return None if attempt.told else attempt.verdict(ending)
+
+
+class _Attempt:
+    """Sees a nested session through to its release, as its listener."""
+
+    def __init__(
+        self, sweep: Session, plan: Plan, candidate: Candidate, start: Verdict, tell_now: Callable[[Verdict], None]
+    ) -> None:
+        self.told = False
+        self._sweep = sweep
+        self._tell_now = tell_now
+        self._released = threading.Event()
+        self._ending: Ending | None = None
+        self._session = sweep.nest(candidate.index, self)
+        self._steps = CandidateSteps(sweep, self._session, plan, candidate, start)
+
+    def run(self, build: Build, hopeless: float) -> Ending:
+        steps = self._steps
+        try:
+            with contextlib.suppress(SessionEnded):
+                steps.run(build, hopeless)
+        except (Refusal, OSError) as error:
+            status = Status.ERROR if isinstance(error, NoRoom | OSError) else Status.LAUNCH_ERROR
+            steps.verdict = replace(steps.verdict, status=status, message=str(error))
+        finally:
+            self._session.lifecycle.close()
+            self._released.wait()  # If its code cannot be stopped this never returns, and the daemon restarts.
+        assert self._ending
+        return self._ending
+
+    def ended(self, ending: Ending) -> None:
+        if ending.reason is Reason.CLOSE and not ending.released:  # such as for a destructor that will not end
+            with contextlib.suppress(DeviceLost):  # That would be another session's doing.
+                self._session.queue.check()
+                ending = replace(ending, reason=Reason.FAULT)
+        self._ending = ending
+        if not ending.released and blame(ending.reason.value) in _BLAMED and not self._sweep.lifecycle.has_ended():
+            self.told = True
+            self._tell_now(self.verdict(ending))
+
+    def released(self) -> None:
+        self._released.set()
+
+    def verdict(self, ending: Ending) -> Verdict:
+        self._steps.take_output()
+        if ending.reason is Reason.CLOSE:
+            return self._steps.verdict
+        unfinished = replace(
+            self._steps.verdict, timing=None, downloads={}, later_downloads={}, checked=False, inputs=0
+        )
+        return replace(unfinished, status=Status(blame(ending.reason.value, MOST_ATTEMPTS).value), message=ending.cause)
