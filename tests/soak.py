@@ -22,7 +22,7 @@ import psutil
 
 import soak_growth
 from arenad.client import ArenadError
-from arenad.server.frontends.grpc.kept_streams import PARKED_SECONDS
+from arenad.server.frontends.grpc.kept_streams import KEPT_SECONDS
 from harness import Daemon, only_pocl, wait_for
 from soak_clients import kill_a_client, start_clients
 from soak_sessions import KINDS, PATIENCE
@@ -65,7 +65,7 @@ class Soak:
             self.kinds.update([_KILLED, *(kind for kind, _, _ in sessions)])
             assert self._daemon.boot_id == self.boot_id, "the daemon restarted"
             wait_for(lambda: not self._daemon.client.status().sessions, "every session to be released", PATIENCE)
-            time.sleep(PARKED_SECONDS)  # Kept streams hold threads until then, and no status shows them.
+            time.sleep(KEPT_SECONDS)  # Kept streams hold threads until then, and no status shows them.
             self._sample(clients)
             growing = not all(growth.met for growth in self.growths())
             if self.kinds.total() >= (2 * wanted if growing else wanted):

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from arenad.client import SessionClosed, SessionTimeout, connect
-from arenad.server.frontends.grpc.kept_streams import MOST_PARKED, Parking
+from arenad.server.frontends.grpc.kept_streams import MOST_KEPT, KeptStreams
 from arenad.v1 import arenad_pb2 as pb
 from harness import TOKEN, clean_environment, wait_for, wait_until_quiet
 from kernels import assert_device_works, assert_session_works, compile_common, launch
@@ -109,7 +109,7 @@ def test_kept_streams_take_no_session_and_give_their_threads_back(start_daemon):
     process = daemon.process
     with contextlib.closing(Wire(daemon.address)) as wire:
         before, streams = process.num_threads(), []
-        for _ in range(MOST_PARKED + 8):
+        for _ in range(MOST_KEPT + 8):
             streams.append(stream := wire.session())
             keep(stream)
         for stream in streams:
@@ -118,12 +118,12 @@ def test_kept_streams_take_no_session_and_give_their_threads_back(start_daemon):
 
 
 def test_parking_is_bounded_and_each_stream_has_one_fate():
-    parking, ended = Parking(), []
-    streams = [lambda number=number: ended.append(number) for number in range(MOST_PARKED + 1)]
-    assert list(map(parking.enter, streams)) == [True] * MOST_PARKED + [False]
+    parking, ended = KeptStreams(), []
+    streams = [lambda number=number: ended.append(number) for number in range(MOST_KEPT + 1)]
+    assert list(map(parking.enter, streams)) == [True] * MOST_KEPT + [False]
     assert parking.leave(streams[0]) and not parking.leave(streams[0])
     parking.close()
-    assert sorted(ended) == list(range(1, MOST_PARKED))
+    assert sorted(ended) == list(range(1, MOST_KEPT))
     assert not parking.leave(streams[1]) and not parking.enter(streams[0])
 
 

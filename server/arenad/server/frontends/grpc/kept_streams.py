@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 KEPT_SECONDS = 1.0
 # Each holds a thread, out of those that the server keeps spare for status and health calls.
-MOST_PARKED = 64
+MOST_KEPT = 64
 
 
 class KeptStreams:
@@ -19,7 +19,7 @@ class KeptStreams:
     def enter(self, end: Callable[[], None]) -> bool:
         """Whether there was room."""
         with self._lock:
-            if room := not self._closed and len(self._parked) < MOST_PARKED:
+            if room := not self._closed and len(self._parked) < MOST_KEPT:
                 self._parked.add(end)
             return room
 

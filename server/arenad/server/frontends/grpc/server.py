@@ -14,7 +14,7 @@ from grpc_reflection.v1alpha import reflection
 
 from arenad.server.core.errors import Unavailable
 from arenad.server.frontends.grpc.gate import Certificates, Gate
-from arenad.server.frontends.grpc.kept_streams import MOST_PARKED
+from arenad.server.frontends.grpc.kept_streams import MOST_KEPT
 from arenad.server.frontends.grpc.service import SERVICE_NAME, Service
 from arenad.shared.address import Address
 from arenad.shared.heap import keep_freed_chunks
@@ -22,7 +22,7 @@ from arenad.v1.conventions import MAX_MESSAGE_BYTES, MIN_PING_INTERVAL_MS, WINDO
 
 # Beyond one stream for each session, so that status and health calls are answered when sessions are at their limit.
 # Parked streams can take a quarter of these.
-_SPARE_CALLS = 4 * MOST_PARKED
+_SPARE_CALLS = 4 * MOST_KEPT
 
 
 @dataclass(frozen=True)
