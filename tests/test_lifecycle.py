@@ -27,9 +27,9 @@ from arenad.server.core.host_arrays import Uniform
 from arenad.server.core.kernels import BufferArgument, Launch, Source
 from arenad.server.core.lifecycle import TRANSITIONS, Event, State
 from arenad.server.core.runner import Setting
-from arenad.server.measure.timing import Sampling
 from arenad.server.sweeps.candidates import Candidate, Plan
 from arenad.server.sweeps.sweep import Sweep
+from arenad.shared.timing_options import Sampling
 from harness import ROOT, wait_for
 from world import DEVICES, TIMEOUTS, Client, World
 
@@ -42,7 +42,7 @@ def sweep_of(session, kernel):
     session.allocate(50, 8, on_host=True)
     session.write(50, 0, b"not zero")
     plan = Plan(Source(""), None, None, (), {}, (), True, None, {}, (), (), False)
-    launch, sampling = Launch(0, kernel, (BufferArgument(50),)), Sampling.choose(most=2)
+    launch, sampling = Launch(0, kernel, (BufferArgument(50),)), Sampling.of({"max_samples": 2})
     sweep = Sweep(session, plan, lambda _verdict: None, lambda: "")
     yield from sweep.add(Candidate(0, plan.source, launch, {}, sampling, Setting(), 0, {}, (), ()))
     yield from sweep.drain()
@@ -114,7 +114,7 @@ def each_call_in_turn(inject):
         yield world, client, thread
         world.sessions.stop()
     world.sessions.stop()
-    kinds = (protocols.Device, protocols.Queue, protocols.Module, protocols.Run, protocols.Buffer)
+    kinds = (protocols.Device, protocols.Queue, protocols.Module, protocols.Runnable, protocols.Buffer)
     offered = {name for kind in kinds for name, _ in inspect.getmembers(kind, inspect.isfunction) if name[0] != "_"}
     assert offered - reached == NOT_FOR_SESSIONS
 

@@ -67,7 +67,7 @@ def space_of(parameters, *restrictions):
         ("2 * a", "'max(a, 0)'", "16: reference.answers.out: .*`maximum`"),
         ("[1, 2, 4]", "[NN // 2]", r"8: parameters.SIZE\[0\]: the name 'NN'"),
         ("0.001", "-1", "17: reference.rtol: -1 is not"),
-        ("max_samples: 3", "max_samples: 3, min_samples: 4", "18: timing.min_samples: .*more than"),
+        ("max_samples: 3", "max_samples: 3, min_samples: 4", "18: timing.min_samples: .*Choose 1 <= min <= max"),
     ],
 )
 def test_mistake_names_its_line_and_key(tmp_path, old, new, said):

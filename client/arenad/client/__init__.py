@@ -21,7 +21,8 @@ from arenad.client._errors import (
 from arenad.client._module import Kernel, Module
 from arenad.client._session import Session
 from arenad.client._sweeper import Sweeper
-from arenad.client._values import Conditions, Device, LocalMemory, Resources, SessionStatus, Status, Timing, Totals
+from arenad.client._values import Device, LocalMemory, SessionStatus, Status, Totals
+from arenad.shared.results import Conditions, Resources, Timing
 
 __all__ = [
     "ArenadError",

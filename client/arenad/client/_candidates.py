@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from arenad.client._convert import Extents
-from arenad.client._values import LocalMemory, Resources, Timing
+from arenad.client._values import LocalMemory
+from arenad.shared.results import Result
 
 
 @dataclass(frozen=True)
@@ -63,31 +64,11 @@ class Candidate:
 
 
 @dataclass(frozen=True)
-class SweepResult:
+class SweepResult(Result):
     index: int
     """The candidate's place among those given."""
     candidate: Candidate
-    status: str
-    """"ok", "compile_error", "launch_error", "wrong_answer", "timeout", "crash", or "error" if it was not the
-    candidate's fault and a later run should try it again. Later releases may add more."""
-    message: str = ""
-    timing: Timing | None = None
-    checked: bool = False
-    """Whether its answer was compared."""
-    cut_short: bool = False
-    """Whether sampling ended early, since it was far slower than the best so far."""
-    log: str = field(default="", repr=False)
-    """The compiler's output."""
-    output: str = field(default="", repr=False)
-    """What its first run printed."""
-    notices: tuple[str, ...] = ()
-    resources: Resources | None = None
-    compile_seconds: float = 0.0
     downloads: Mapping[int, NDArray[Any]] = field(default_factory=dict, repr=False)
     """The arguments that `download` names, as its first run left them."""
     later_downloads: Mapping[int, NDArray[Any]] = field(default_factory=dict, repr=False)
     """With `download_again`: the same after one more run at the end. Empty if they are as at first."""
-    inputs: int = 0
-    """If it is "ok": on how many sets of inputs it was right. On only 1, a kernel that replays its answer passes."""
-    needs_zeros: tuple[int, ...] = ()
-    """With "wrong_answer": it would be right if these arguments, by index, started as zeros."""

@@ -13,6 +13,7 @@ from numpy.typing import DTypeLike, NDArray
 from arenad.client._errors import InvalidArgument
 from arenad.client._values import LocalMemory
 from arenad.shared.options import split_options
+from arenad.shared.timing_options import TIMING_OPTIONS
 from arenad.v1 import arenad_pb2 as pb
 from arenad.v1.framing import ARGUMENT_SCALAR, LAUNCH_ARGUMENT, field
 
@@ -123,15 +124,17 @@ def as_source(
         )
 
 
+def check_names(given: Mapping[str, object], kind: type) -> None:
+    """Of keyword arguments, against a `TypedDict`."""
+    if unknown := set(given) - set(kind.__annotations__):
+        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+
+
 def as_sampling(asked: Mapping[str, Any]) -> pb.Benchmark:
-    budget = as_seconds("budget", asked.get("budget"))
-    with refusing("min_samples or max_samples"):
-        sampling = pb.Benchmark(
-            min_samples=asked.get("min_samples"), max_samples=asked.get("max_samples"), budget=budget
-        )
-    with refusing("noise, flush_cache or cores"):
-        rest: dict[str, Any] = {name: asked.get(name) for name in ("noise", "flush_cache", "cores")}
-        sampling.MergeFrom(pb.Benchmark(**rest))
+    sampling = pb.Benchmark()
+    for name in TIMING_OPTIONS.keys() & asked.keys():
+        with refusing(name):
+            sampling.MergeFrom(pb.Benchmark(**{name: asked[name]}))
     return sampling
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, overload
+from typing import Any, Unpack, overload
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -16,13 +16,17 @@ from arenad.client._convert import (
     as_extents,
     as_sampling,
     as_seconds,
+    check_names,
     number_type,
     refusing,
     scalar_head,
 )
 from arenad.client._errors import InvalidArgument
 from arenad.client._link import Link
-from arenad.client._values import LocalMemory, Resources, Timing, read_resources, read_timing
+from arenad.client._values import LocalMemory
+from arenad.shared.result_messages import read_resources, read_timing
+from arenad.shared.results import Resources, Timing
+from arenad.shared.timing_options import TimingOptions
 from arenad.v1 import arenad_pb2 as pb
 from arenad.v1.conventions import CHUNK_BYTES
 from arenad.v1.framing import COMMAND_LAUNCH, LAUNCH_ARGUMENT, REQUEST_COMMAND, field
@@ -148,22 +152,11 @@ class Kernel:
         block: Extents | None = None,
         shared_bytes: int = 0,
         timeout: float | None = None,
-        min_samples: int | None = None,
-        max_samples: int | None = None,
-        budget: float | None = None,
-        noise: float | None = None,
-        flush_cache: bool = False,
-        cores: Sequence[int] = (),
+        **timing: Unpack[TimingOptions],
     ) -> Timing:
-        """Runs it many times, so its outputs are left unspecified. `timeout` is for each run.
-
-        After `min_samples` (10), sampling goes on until the median is certain to within `noise` (0.005), `budget`
-        (0.1 s) is spent, or there are `max_samples` (1000). `flush_cache` empties the device's cache before each run.
-        On a CPU device, `cores` are the only ones that the kernel's threads may use.
-        """
-        launch = self._encode(args, grid, block, shared_bytes, timeout)
-        counts = {"min_samples": min_samples, "max_samples": max_samples}
-        asked = as_sampling({**counts, "budget": budget, "noise": noise, "flush_cache": flush_cache, "cores": cores})
+        """Runs it many times, so its outputs are left unspecified. `timeout` is for each run."""
+        check_names(timing, TimingOptions)
+        launch, asked = self._encode(args, grid, block, shared_bytes, timeout), as_sampling(timing)
         asked.launch.ParseFromString(launch)
         return read_timing(self._ask(pb.Command(benchmark=asked), timeout).timing)
 

@@ -1,7 +1,7 @@
 """What a sweep's candidates share, and how it and they go on the wire."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, TypedDict
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
@@ -23,11 +23,13 @@ from arenad.client._convert import (
     as_source,
     as_text,
     bytes_of,
+    check_names,
     number_type,
     refusing,
 )
 from arenad.client._errors import InvalidArgument
 from arenad.client._requests import Sized
+from arenad.shared.timing_options import TimingOptions
 from arenad.v1 import arenad_pb2 as pb
 from arenad.v1.conventions import CHUNK_BYTES
 
@@ -36,22 +38,14 @@ _UNDEFINED_HANDLES = 1 << 31
 _GIVE_UP_FACTOR = 3.0
 
 
-class Sampling(TypedDict, total=False):
-    """How each candidate is timed. The first six are as for `Kernel.benchmark`."""
-
-    min_samples: int | None
-    max_samples: int | None
-    budget: float | None
-    noise: float | None
-    flush_cache: bool
-    cores: Sequence[int]
+class SweepTiming(TimingOptions, total=False):
     give_up_factor: float | None
     """Sampling ends early if every sample takes this many times the best median so far: 3, or None for never."""
     timed: bool
     """If false, a candidate is only run and checked."""
 
 
-class SweepOptions(Sampling, total=False):
+class SweepOptions(SweepTiming, total=False):
     expect: Mapping[int, ArrayLike] | None
     """The right contents of arguments after one run, by index."""
     cases: Sequence[Case] | None
@@ -86,11 +80,6 @@ class SweepOptions(Sampling, total=False):
     """Whether the arrays that a candidate changes are put back before each timed run. By default they are."""
     resume_for: float | None
     """How long to wait for a daemon that has gone: 60 seconds, or None for ever."""
-
-
-def check_names(given: Mapping[str, object], kind: type) -> None:
-    if unknown := set(given) - set(kind.__annotations__):
-        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
 
 
 class SweepSpec:
@@ -170,7 +159,7 @@ class SweepSpec:
     def begin(self) -> pb.Command:
         return pb.Command(begin_sweep=self._begin)
 
-    def describe(self, serial: int, candidate: Candidate, sampling: Sampling) -> pb.Candidate:
+    def describe(self, serial: int, candidate: Candidate, sampling: SweepTiming) -> pb.Candidate:
         if not isinstance(candidate, Candidate):
             raise InvalidArgument(f"a candidate is a {type(candidate).__name__}. Pass Candidate(defines={{...}}, ...).")
         if candidate.source is not None and candidate.binary is not None:

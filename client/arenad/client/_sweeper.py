@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from arenad.client._candidates import Candidate, SweepResult
 from arenad.client._connection import Connection
-from arenad.client._convert import as_seconds
+from arenad.client._convert import as_seconds, check_names
 from arenad.client._errors import (
     ArenadError,
     AuthError,
@@ -27,9 +27,9 @@ from arenad.client._errors import (
     read_error,
 )
 from arenad.client._link import Link
-from arenad.client._spec import Sampling, SweepSpec, check_names
-from arenad.client._values import read_resources, read_timing
+from arenad.client._spec import SweepSpec, SweepTiming
 from arenad.shared.blame import Blame, blame
+from arenad.shared.result_messages import read_result
 from arenad.v1 import arenad_pb2 as pb
 
 # Batches that are sent ahead of their answers, so that the device never waits for a round trip.
@@ -77,15 +77,15 @@ class Sweeper:
         with contextlib.suppress(SessionLost):  # The first run tries again.
             self._begin()
 
-    def run(self, candidates: Iterable[Candidate], **sampling: Unpack[Sampling]) -> Iterator[SweepResult]:
+    def run(self, candidates: Iterable[Candidate], **sampling: Unpack[SweepTiming]) -> Iterator[SweepResult]:
         """Yields one result for each candidate. It takes them as it needs them, a few ahead of their results.
 
         `sampling` changes how they are timed, for this run only. Starting a run abandons an unfinished one.
         """
-        check_names(sampling, Sampling)
+        check_names(sampling, SweepTiming)
         if not isinstance(candidates, Iterable):
             raise InvalidArgument(f"the candidates are a {type(candidates).__name__}. Pass a list, or a generator.")
-        return self._run(enumerate(candidates), cast(Sampling, {**self._spec.given, **sampling}))
+        return self._run(enumerate(candidates), cast(SweepTiming, {**self._spec.given, **sampling}))
 
     def close(self) -> None:
         self._closed = True
@@ -97,7 +97,7 @@ class Sweeper:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _run(self, candidates: Iterator[tuple[int, Candidate]], sampling: Sampling) -> Iterator[SweepResult]:
+    def _run(self, candidates: Iterator[tuple[int, Candidate]], sampling: SweepTiming) -> Iterator[SweepResult]:
         if self._current:
             self._drop_link()
         self._current = this = object()
@@ -161,35 +161,19 @@ class Sweeper:
                     too_large = pending.pop(serial)
                     status = "launch_error" if too_large.message.inputs else "compile_error"
                     message = f"with its own code and arrays, {error}"
-                    yield SweepResult(too_large.index, too_large.candidate, status, message)
+                    yield SweepResult(too_large.index, too_large.candidate, status=status, message=message)
 
     def _result(self, pending: _Pending, verdict: pb.Verdict) -> SweepResult:
-        timing = read_timing(verdict.timing) if verdict.HasField("timing") else None
-        if timing:
+        found = read_result(verdict)
+        if timing := found["timing"]:
             self._best_ms = min(self._best_ms or math.inf, timing.median_ms)
         wanted = self._spec.given.get("download", ()) if verdict.status in ("ok", "wrong_answer") else ()
 
         def downloads(again: bool) -> dict[int, NDArray[Any]]:
             return {i: self._spec.as_array(pending.candidate, i, pending.downloads[i, again]) for i in wanted}
 
-        return SweepResult(
-            pending.index,
-            pending.candidate,
-            verdict.status,
-            verdict.message,
-            timing,
-            verdict.checked,
-            verdict.cut_short,
-            verdict.log,
-            verdict.output,
-            tuple(verdict.notices),
-            read_resources(verdict.resources) if verdict.HasField("resources") else None,
-            verdict.compile_seconds,
-            downloads(again=False),
-            downloads(again=True) if any(again for _, again in pending.downloads) else {},
-            verdict.inputs,
-            tuple(verdict.needs_zeros),
-        )
+        later = downloads(again=True) if any(again for _, again in pending.downloads) else {}
+        return SweepResult(pending.index, pending.candidate, downloads(again=False), later, **found)
 
     # ---- Resuming ----
 
@@ -203,7 +187,9 @@ class Sweeper:
             self._persist(self._connection.devices)
             ended = self._connection.explain(link.opened.id, 1)
         if ended and ended.HasField("candidate") and (guilty := pending.pop(ended.candidate, None)):
-            return SweepResult(guilty.index, guilty.candidate, blame(ended.reason).value, ended.error.message)
+            return SweepResult(
+                guilty.index, guilty.candidate, status=blame(ended.reason).value, message=ended.error.message
+            )
         # An ending that names no candidate is no evidence against one.
         blamed = blame(ended.reason if ended and ended.reason == "operator" else "", losses)
         if ended and blamed is Blame.OPERATOR:
@@ -217,7 +203,7 @@ class Sweeper:
             raise SessionLost(f"the sweep's session was lost {losses} times in a row. The last time, {last}")
         unlucky = pending.pop(next(iter(pending)))
         message = f"the sweep's session was lost {losses} times in a row at this candidate. The last time, {last}"
-        return SweepResult(unlucky.index, unlucky.candidate, blamed.value, message)
+        return SweepResult(unlucky.index, unlucky.candidate, status=blamed.value, message=message)
 
     def _resume(self) -> Link:
         def begin() -> Link:

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 
-from arenad.client import Device, Resources, Timing
+from arenad.client import Device
+from arenad.shared.results import Result
 
 Value = bool | int | float | str
 Configuration = Mapping[str, Value]
@@ -40,27 +41,14 @@ class Origin:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Trial:
-    """One configuration's result. The fields are as in `arenad.client.SweepResult`."""
+class Trial(Result):
+    """One configuration's result. If it is "ok", it has a `timing`."""
 
     configuration: Configuration
-    status: str
     timestamp: datetime
     """When the result came, in UTC. A run that was resumed has gaps."""
-    message: str = ""
-    log: str = field(default="", repr=False)
-    timing: Timing | None = None
-    """The samples. Every trial that is "ok" has them."""
-    compile_seconds: float = 0.0
-    checked: bool = False
-    cut_short: bool = False
-    resources: Resources | None = None
     origin: Origin | None = None
     """None in a search that no fleet has worked on."""
-    inputs: int = 0
-    needs_zeros: tuple[str, ...] = ()
-    """The arguments' names."""
-    notices: tuple[str, ...] = ()
     rounds_ms: tuple[float, ...] = ()
     """Of a finalist: its median in each round. `timing` has the samples of all."""
 
@@ -99,6 +87,7 @@ class Run:
     """The confirmations whose times cannot be told from the winner's."""
     basis: str = ""
     """What answers were compared with, if the problem has no reference."""
+    argument_names: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

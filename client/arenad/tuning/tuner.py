@@ -137,7 +137,7 @@ class Tuner:
         from_zeros = [trial for trial in trials if trial.needs_zeros]
         # Each eighth time, so that whoever runs the same command again gets further.
         if len(from_zeros) % _ENOUGH_FROM_ZEROS == 0 and not any(worked(trial) and trial.inputs for trial in trials):
-            raise TuningFailed(zeros_remedy(from_zeros))
+            raise TuningFailed(zeros_remedy(from_zeros, self.problem.names))
 
     def _start(self, device: Device) -> Progress:
         done = sum(trial.status != "error" for trial in self._journal.trials.values())
@@ -211,6 +211,7 @@ class Tuner:
             stopped=self._stopped,
             ties=find_ties(winner, self._journal.confirmations.values()) if winner else (),
             basis=self.problem.basis,
+            argument_names=self.problem.names,
         )
         try:
             self.written = write_results(run, self.folder)
@@ -237,7 +238,7 @@ def _why_none(run: Run, problem: Problem) -> str:
         lines.append(f"  {count} like {describe(example.configuration)}, with {explain(example)}")
     poisoned = [data.name for data in problem.arrays.values() if data.undefined]
     if from_zeros := [trial for trial in final if trial.needs_zeros]:
-        lines.append(zeros_remedy(from_zeros))
+        lines.append(zeros_remedy(from_zeros, problem.names))
     elif poisoned and all(trial.status in ("crash", "timeout") for trial in final):
         lines.append(
             f"`{poisoned[0]}` has no `fill`, so it starts as poison. If kernels count on zeros, add `fill: 0`."

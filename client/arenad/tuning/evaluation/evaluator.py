@@ -7,6 +7,8 @@ from datetime import UTC, datetime
 from typing import Any, Protocol
 
 from arenad.client import Candidate, Client, Device, SweepResult
+from arenad.shared.results import result_fields
+from arenad.shared.timing_options import Sampling
 from arenad.tuning.errors import ProblemError, TuningFailed
 from arenad.tuning.evaluation.sweeping import Sweeps
 from arenad.tuning.problems.problem import Problem
@@ -78,32 +80,14 @@ class DeviceEvaluator:
         self._sweeper.close()
 
     def _as_trial(self, result: SweepResult) -> Trial:
-        basis = self._problem.basis
-        return Trial(
-            configuration=result.candidate.tag,
-            status=result.status,
-            timestamp=datetime.now(UTC),
-            message=result.message
-            + f" It was compared with {basis}." * bool(basis and result.status == "wrong_answer"),
-            log=result.log,
-            timing=result.timing,
-            compile_seconds=result.compile_seconds,
-            checked=result.checked,
-            cut_short=result.cut_short,
-            resources=result.resources,
-            origin=self._origin,
-            inputs=result.inputs,
-            notices=result.notices,
-            needs_zeros=tuple(self._problem.arrays[index].name for index in result.needs_zeros),
-        )
+        found = result_fields(result)
+        if (basis := self._problem.basis) and result.status == "wrong_answer":
+            found["message"] += f" It was compared with {basis}."
+        return Trial(**found, configuration=result.candidate.tag, timestamp=datetime.now(UTC), origin=self._origin)
 
 
 def _one_round(settings: Mapping[str, Any]) -> dict[str, Any]:
-    least = settings.get("min_samples", min(10, settings.get("max_samples", 10)))
-    return {
-        "give_up_factor": None,
-        "noise": 0,  # Or a disturbed round, which takes longer to be certain, would bring most of the samples.
-        "min_samples": math.ceil(least / 2),
-        "max_samples": math.ceil(settings.get("max_samples", max(1000, least)) / 2),
-        "budget": settings.get("budget", 0.1) / 2,
-    }
+    usual = Sampling.of(settings)
+    # With a noise target, a disturbed round would take longer to reach it, and bring most of the samples.
+    half = Sampling(math.ceil(usual.min_samples / 2), math.ceil(usual.max_samples / 2), usual.budget / 2, noise=0)
+    return {**vars(half), "give_up_factor": None}

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from arenad.client import Case, Client, Device, Output, QuotaExceeded, Scratch, Sweeper, SweepResult
+from arenad.client import Case, Client, Device, Output, QuotaExceeded, Scratch, Sweeper
 from arenad.client._candidates import SweepArgument
+from arenad.shared.results import Result
 from arenad.tuning.errors import TuningFailed
 from arenad.tuning.expressions.arrays import Array
 from arenad.tuning.problems.arguments import Data
 from arenad.tuning.problems.problem import LaunchTemplate, Problem, ReferenceKernel
-from arenad.tuning.records import Trial
 
 _LOG_LINES = 12
 
@@ -97,7 +97,7 @@ class Sweeps:
             launch.kernel,
             # Each candidate brings its own scalars, so these only keep their places.
             [arrays.get(index, np.int32(0)) for index in range(len(problem.arguments))],
-            names=[given.name if isinstance(given, Data) else "" for given in problem.arguments],
+            names=problem.names,
             language=code.language,
             options=code.options,
             headers=code.headers,
@@ -106,7 +106,7 @@ class Sweeps:
         )
 
 
-def explain(failure: Trial | SweepResult) -> str:
+def explain(failure: Result) -> str:
     log = [] if failure.log.strip() in failure.message else failure.log.strip().splitlines()[:_LOG_LINES]
     return "\n    ".join([f"{failure.status}: {failure.message}", *log])
 

@@ -20,7 +20,6 @@ from arenad.tuning.records import Configuration
 from arenad.tuning.search.space import Parameters, Space
 from arenad.tuning.sources.code import Code
 
-MOST_SAMPLES = 100_000
 _MOST_PARAMETERS = 200
 
 
@@ -92,6 +91,11 @@ class Problem:
     def arrays(self) -> dict[int, Data]:
         """The arguments that are arrays, by index."""
         return {index: given for index, given in enumerate(self.arguments) if isinstance(given, Data)}
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """Of the arguments, in order. Only arrays have one."""
+        return tuple(given.name if isinstance(given, Data) else "" for given in self.arguments)
 
     @property
     def lacks_reference(self) -> bool:

@@ -3,17 +3,17 @@
 import dataclasses
 import os
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from arenad.shared.timing_options import TIMING_OPTIONS, Sampling
 from arenad.tuning.expressions.arrays import DTYPES, ArrayExpression
 from arenad.tuning.expressions.scalars import Expression, Scope, read_number, read_whole
 from arenad.tuning.problems.arguments import Argument, Data, Dtype, Local, Scalar, compute, load, randomize
 from arenad.tuning.problems.fields import Field, suggest
 from arenad.tuning.problems.macros import MacroExpression, list_macros, list_values, read_value
 from arenad.tuning.problems.problem import (
-    MOST_SAMPLES,
     LaunchTemplate,
     Problem,
     ReferenceKernel,
@@ -232,21 +232,29 @@ class _Reader:
 
     def _settings(self) -> Mapping[str, Any]:
         constants, timing = self._constants, self._top["timing"]
-        readers: dict[str, Callable[[Field], object]] = {
-            "min_samples": lambda field: read_whole(field, constants, 1, MOST_SAMPLES),
-            "max_samples": lambda field: read_whole(field, constants, 1, MOST_SAMPLES),
-            "budget": self._seconds,
-            "noise": lambda field: read_number(field, constants, 0, 1),
-            "flush_cache": lambda field: _TRUTHS[field.choice(_TRUTHS)],
-            "cores": lambda field: [read_whole(item, constants, 0, 1 << 16) for item in field.needed().items()],
-            "give_up_factor": lambda field: read_number(field, constants, 1) if field else None,
-        }
-        settings: dict[str, Any] = {key: readers[key](field) for key, field in timing.only(*readers).entries().items()}
-        if settings.get("min_samples", 1) > settings.get("max_samples", MOST_SAMPLES):
-            raise timing["min_samples"].error("this is more than max_samples.")
+        entries = timing.only(*TIMING_OPTIONS, "give_up_factor").entries()
+        settings: dict[str, Any] = {}
+        for key, field in entries.items():
+            settings[key] = self._timing_option(key, field)
+            try:
+                Sampling.of(settings)
+            except ValueError as error:
+                raise field.error(str(error)) from None
         if timeout := self._top["timeout"]:
             settings["timeout"] = self._seconds(timeout, 0.001)
         return settings | {key: read_number(f, constants) for key in _TOLERANCES if (f := self._checks[key])}
+
+    def _timing_option(self, key: str, field: Field) -> object:
+        constants, kind = self._constants, TIMING_OPTIONS.get(key)
+        if key == "give_up_factor":
+            return read_number(field, constants, 1) if field else None
+        if key == "budget":
+            return self._seconds(field)
+        if kind is bool:
+            return _TRUTHS[field.choice(_TRUTHS)]
+        if kind == Sequence[int]:
+            return [read_whole(item, constants, 0, 1 << 16) for item in field.needed().items()]
+        return read_whole(field, constants, 1) if kind == int | None else read_number(field, constants)
 
     def _seconds(self, field: Field, least: float = 0) -> float:
         """A number of them, or one with a unit, as in the daemon's config."""

@@ -28,14 +28,14 @@ def cautions(run: Run) -> Iterator[str]:
             f"same command to try again. The last cause: {errors[-1].message.strip()}"
         )
     if from_zeros := [trial for trial in latest if trial.needs_zeros]:
-        yield zeros_remedy(from_zeros)
+        yield zeros_remedy(from_zeros, run.argument_names)
     statuses = [trial.status for trial in latest]
     if run.basis and (wrong := statuses.count("wrong_answer")) > statuses.count("ok"):
         yield f"Most configurations, {wrong:,}, give another answer than it does. Give the problem a `reference`."
 
 
-def zeros_remedy(from_zeros: Sequence[Trial]) -> str:
-    names = " and ".join(dict.fromkeys(f"`{name}`" for trial in from_zeros for name in trial.needs_zeros))
+def zeros_remedy(from_zeros: Sequence[Trial], arguments: Sequence[str]) -> str:
+    names = " and ".join(dict.fromkeys(f"`{arguments[i]}`" for trial in from_zeros for i in trial.needs_zeros))
     return (
         f"{_count(from_zeros)} would be right only from zeros: if kernels may count on them, add `fill: 0` to {names}."
     )

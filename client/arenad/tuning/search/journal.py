@@ -78,6 +78,7 @@ class Journal:
         self._keep(trial, kind)  # first, since Ctrl-C is likeliest during the wait for the disk
         entry = {"kind": kind, **dataclasses.asdict(trial), "timestamp": trial.timestamp.isoformat()}
         entry["rules"] = self._rules
+        del entry["output"]
         if not trial.origin:
             del entry["origin"]
         self._append(entry)
@@ -180,10 +181,12 @@ class Journal:
 
 
 def _read_trial(entry: dict[str, Any], allowed: Mapping[str, set[Any]]) -> Trial:
-    names = (field.name for field in dataclasses.fields(Trial) if field.name not in ("origin", *_SINCE_VERSION_2))
+    names = (
+        field.name for field in dataclasses.fields(Trial) if field.name not in ("origin", "output", *_SINCE_VERSION_2)
+    )
     values = {name: entry[name] for name in names}
     values["inputs"] = int(entry.get("inputs", 0))
-    values["needs_zeros"] = tuple(map(str, entry.get("needs_zeros", ())))
+    values["needs_zeros"] = tuple(map(int, entry.get("needs_zeros", ())))
     values["notices"] = tuple(map(str, entry.get("notices", ())))
     values["rounds_ms"] = tuple(map(float, entry.get("rounds_ms", ())))
     values["origin"] = entry.get("origin") and Origin(**entry["origin"])

@@ -7,7 +7,8 @@ from typing import Protocol
 
 from arenad.server.core.arena import Arena, Resource
 from arenad.server.core.errors import InvalidArgument
-from arenad.server.core.kernels import Launch, LocalMemory, Resources, Scalar, Signature, Source
+from arenad.server.core.kernels import Launch, LocalMemory, Scalar, Signature, Source
+from arenad.shared.results import Resources
 
 HOST = "host"
 

@@ -58,18 +58,6 @@ class Signature:
     returns: NumberType | None = None
 
 
-@dataclass(frozen=True)
-class Resources:
-    """What a kernel takes of a GPU."""
-
-    registers: int
-    local_bytes: int
-    spill_store_bytes: int | None
-    spill_load_bytes: int | None
-    shared_bytes: int
-    max_threads_per_block: int
-
-
 @dataclass(frozen=True, slots=True)
 class BufferArgument:
     handle: int

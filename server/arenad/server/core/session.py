@@ -13,13 +13,14 @@ from arenad.server.core.device import Buffer, Build, CompileLimit, Outcome, Queu
 from arenad.server.core.ending import Listener, Reason
 from arenad.server.core.errors import DeviceLost, InvalidArgument, NoRoom, Poisoned, QuotaExceeded, SessionEnded
 from arenad.server.core.host_arrays import Contents, HostArray
-from arenad.server.core.kernels import BufferArgument, Launch, Resources, Signature, Source
+from arenad.server.core.kernels import BufferArgument, Launch, Signature, Source
 from arenad.server.core.lifecycle import Lifecycle, State
 from arenad.server.core.outbox import Outbox
 from arenad.server.core.policy import Limits, Timeouts
 from arenad.server.core.runner import Loaded, PreparedLaunch, Runner, Sample, Setting, chargeable
 from arenad.server.core.scopes import Activity
 from arenad.server.core.units import format_bytes, quote
+from arenad.shared.results import Resources
 
 _UNKNOWN_CACHE_BYTES = 128 << 20
 _FRAMING_ALLOWANCE = 1 << 20

@@ -1,20 +1,12 @@
 """A GPU's clocks, temperature and throttling, where NVML knows the GPU."""
 
-from dataclasses import dataclass
 from typing import Any
 
 from arenad.server.core.device import DeviceInfo
+from arenad.shared.results import Conditions
 
 # NVML's reasons for a low clock that spoil a sample. Its power cap is left out: a busy GPU is always at that.
 _THROTTLES = {0x8: "a hardware slowdown", 0x20: "heat", 0x40: "heat", 0x80: "the power brake"}
-
-
-@dataclass(frozen=True)
-class Conditions:
-    clock_mhz: int
-    memory_clock_mhz: int
-    temperature_c: int
-    throttled: str  # by what
 
 
 class Sensors:

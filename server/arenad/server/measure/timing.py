@@ -3,67 +3,32 @@
 import math
 import struct
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
+from typing import NamedTuple
 
 from arenad.server.core.device import Outcome
-from arenad.server.core.errors import InvalidArgument, LaunchError
+from arenad.server.core.errors import LaunchError
 from arenad.server.core.kernels import Launch, NumberKind, NumberType
 from arenad.server.core.runner import Setting
 from arenad.server.core.session import Session
 from arenad.server.core.units import format_seconds, quote
-from arenad.server.measure.conditions import Conditions, Sensors
+from arenad.server.measure.conditions import Sensors
 from arenad.server.measure.samples import Sample, Samples, is_faster
+from arenad.shared.results import Conditions, Timing
+from arenad.shared.timing_options import Sampling
 
-_MAX_SAMPLES = 100_000
 _LONGEST_WARM_UP = 2.0
 # A kernel this slow hardly feels a cold cache, so it is not warmed up again after giving way.
 _LONG_RUN_SECONDS = 0.1
-_NOISE_TARGET = 0.005
 # One slow sample of a short kernel may be chance.
 _SAMPLES_TO_GIVE_UP = 3
 _SENSE_EVERY = 0.02
 _COOLING_PAUSES = (0.05, 0.1, 0.2)
 
 
-@dataclass(frozen=True)
-class Sampling:
-    min_samples: int
-    max_samples: int
-    budget: float
-    noise: float = _NOISE_TARGET
-
-    @classmethod
-    def choose(
-        cls, least: int | None = None, most: int | None = None, budget: float | None = None, noise: float | None = None
-    ) -> "Sampling":
-        """Fills in defaults that agree with whatever is given."""
-        least = min(10, 10 if most is None else most) if least is None else least
-        most = max(1000, least) if most is None else most
-        budget = 0.1 if budget is None else budget
-        noise = _NOISE_TARGET if noise is None else noise
-        if not 1 <= least <= most <= _MAX_SAMPLES:
-            raise InvalidArgument(
-                f"min_samples is {least} and max_samples is {most}. Choose 1 <= min <= max <= {_MAX_SAMPLES}."
-            )
-        if not 0 <= budget < math.inf:
-            raise InvalidArgument(f"the budget is {budget}; it must be a number of seconds, 0 or more.")
-        if not 0 <= noise <= 1:
-            raise InvalidArgument(f"the noise target is {noise}; it must be from 0 to 1, such as 0.005 for 0.5%.")
-        return cls(least, most, budget, noise)
-
-    def is_enough(self, samples: Samples) -> bool:
-        count = len(samples.seconds)
-        certain_or_spent = samples.uncertainty <= self.noise or samples.elapsed >= self.budget
-        return count >= self.max_samples or (count >= self.min_samples and certain_or_spent)
-
-
-@dataclass(frozen=True)
-class Timing:
-    seconds: Sequence[float]
+class Measurement(NamedTuple):
+    timing: Timing
     cut_short: bool
-    discarded: int  # samples that were taken while the GPU was throttled
-    conditions: Conditions | None
 
 
 def benchmark(
@@ -75,7 +40,7 @@ def benchmark(
     hopeless: float = math.inf,
     self_timed: NumberType | None = None,
     after_run: Callable[[float], None] = lambda _seconds: None,
-) -> Timing:
+) -> Measurement:
     """Gives up on a kernel that keeps taking more than `hopeless` seconds. One that is `self_timed` returns its ms.
 
     `after_run` is called in the device's turn, with the buffers as that run left them.
@@ -98,7 +63,8 @@ def benchmark(
         session.outbox.notice(
             f"the times of kernel {quote(launch.kernel)} still drift after {format_seconds(_LONGEST_WARM_UP)}."
         )
-    return Timing(sampler.samples.seconds, sampler.cut_short, sampler.discarded, sampler.conditions)
+    samples_ms = tuple(seconds * 1e3 for seconds in sampler.samples.seconds)
+    return Measurement(Timing(samples_ms, sampler.conditions, sampler.discarded), sampler.cut_short)
 
 
 class _Sampler:
@@ -144,10 +110,15 @@ class _Sampler:
             cold = sample
         return sample
 
+    def _has_enough(self) -> bool:
+        wanted, samples, count = self._sampling, self.samples, len(self.samples.seconds)
+        certain_or_spent = samples.uncertainty <= wanted.noise or samples.elapsed >= wanted.budget
+        return count >= wanted.max_samples or (count >= wanted.min_samples and certain_or_spent)
+
     def _is_over(self) -> bool:
         """Samples that drift show that the warm-up was not over, so the older half of them join it."""
         samples = self.samples
-        if not self._sampling.is_enough(samples):
+        if not self._has_enough():
             self.cut_short = (
                 len(samples.seconds) >= _SAMPLES_TO_GIVE_UP and samples.least > self._hopeless and not samples.falling
             )

@@ -2,15 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from enum import Enum
+from enum import StrEnum
 
-from arenad.server.core.kernels import Argument, Launch, Resources, Source
+from arenad.server.core.kernels import Argument, Launch, Source
 from arenad.server.core.runner import Setting
-from arenad.server.measure.timing import Sampling, Timing
 from arenad.server.sweeps.answers import Expectation
+from arenad.shared.results import Result
+from arenad.shared.timing_options import Sampling
 
 
-class Status(Enum):
+class Status(StrEnum):
     OK = "ok"
     COMPILE_ERROR = "compile_error"
     LAUNCH_ERROR = "launch_error"
@@ -60,19 +61,8 @@ class Candidate:
     cases: tuple[Case, ...]
 
 
-@dataclass(frozen=True)
-class Verdict:
+@dataclass(frozen=True, kw_only=True)
+class Verdict(Result):
     index: int
-    status: Status
-    message: str = ""
-    log: str = ""
-    output: str = ""
-    notices: Sequence[str] = ()
-    checked: bool = False
-    timing: Timing | None = None
-    resources: Resources | None = None
-    compile_seconds: float = 0
     downloads: Mapping[int, Sequence[bytes]] = field(default_factory=dict)
     later_downloads: Mapping[int, Sequence[bytes]] = field(default_factory=dict)
-    inputs: int = 0  # sets of them on which it was right
-    needs_zeros: tuple[int, ...] = ()  # arguments, by index

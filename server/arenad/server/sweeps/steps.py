@@ -8,10 +8,11 @@ from arenad.server.core.errors import NoRoom, QuotaExceeded
 from arenad.server.core.kernels import Launch
 from arenad.server.core.runner import chargeable
 from arenad.server.core.session import Session
-from arenad.server.measure.timing import Sampling, Timing, benchmark
+from arenad.server.measure.timing import Measurement, benchmark
 from arenad.server.sweeps.arrays import Arrays, Start
 from arenad.server.sweeps.candidates import Candidate, Plan, Status, Verdict
 from arenad.server.sweeps.checker import FIRST_POISON, LAST_POISON, TIMED_POISON, Checker, WrongAnswer
+from arenad.shared.timing_options import Sampling
 
 _KEPT_OUTPUT = 16 << 10
 
@@ -36,14 +37,14 @@ class CandidateSteps:
         self.verdict = replace(self.verdict, downloads=self._arrays.download())
         try:
             checker.check()
-            timing = self._time(sampling, hopeless) if sampling else None
+            timing, cut_short = self._time(sampling, hopeless) if sampling else (None, False)
             self._run_again()
         except WrongAnswer as wrong:
             message, needs_zeros = checker.explain(wrong)
             self.verdict = replace(self.verdict, status=Status.WRONG_ANSWER, message=message, needs_zeros=needs_zeros)
         else:
             inputs = 1 + len(self._candidate.cases) if self._plan.expectations else 0
-            self.verdict = replace(self.verdict, status=Status.OK, timing=timing, inputs=inputs)
+            self.verdict = replace(self.verdict, status=Status.OK, timing=timing, cut_short=cut_short, inputs=inputs)
         self.verdict = replace(self.verdict, checked=bool(self._plan.expectations))
 
     def take_output(self) -> None:
@@ -64,17 +65,17 @@ class CandidateSteps:
         self.verdict = replace(self.verdict, resources=session.find_kernel(module, self._launch.kernel))
         self._arrays.find_variables(module)
 
-    def _time(self, sampling: Sampling, hopeless: float) -> Timing:
+    def _time(self, sampling: Sampling, hopeless: float) -> Measurement:
         checker, launch = self._checker, self._launch
         start = self._arrays.start(checker.first, TIMED_POISON) if self._plan.restore else None
         setting = replace(self._candidate.setting, restore=self._overwritten(start or {}))
         after_run = partial(checker.after_timed_run, start)
-        timing = benchmark(
+        measured = benchmark(
             self._session, launch, sampling, setting, hopeless=hopeless, self_timed=launch.returns, after_run=after_run
         )
         if start is not None:
             checker.check()
-        return timing
+        return measured
 
     def _overwritten(self, start: Start) -> Start:
         """Each timed run must find these as they were given, or it would time other work than was checked."""

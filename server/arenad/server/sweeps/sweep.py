@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import math
 import os
-import statistics
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -75,7 +74,7 @@ class Sweep:
                 verdict = self._judge(*self._waiting.popleft(), command)
             if verdict:
                 if verdict.timing:
-                    self._best = min(self._best, statistics.median(verdict.timing.seconds))
+                    self._best = min(self._best, verdict.timing.median_ms / 1e3)
                 yield verdict
 
     def _judge(self, candidate: Candidate, building: Future[tuple[Build, float]], command: Activity) -> Verdict | None:
@@ -84,11 +83,11 @@ class Sweep:
             failure = building.exception()
         if isinstance(failure, Refusal):
             status = Status.LAUNCH_ERROR if isinstance(failure, LaunchError) else Status.COMPILE_ERROR
-            return Verdict(candidate.index, status, str(failure), getattr(failure, "log", ""))
+            return Verdict(index=candidate.index, status=status, message=str(failure), log=getattr(failure, "log", ""))
         if isinstance(failure, OSError):
-            return Verdict(candidate.index, Status.ERROR, str(failure))
+            return Verdict(index=candidate.index, status=Status.ERROR, message=str(failure))
         build, seconds = building.result()
-        start = Verdict(candidate.index, Status.LAUNCH_ERROR, log=build.log, compile_seconds=seconds)
+        start = Verdict(index=candidate.index, status=Status.LAUNCH_ERROR, log=build.log, compile_seconds=seconds)
         hopeless = self._best * candidate.give_up_factor if candidate.give_up_factor else math.inf
         for attempts in itertools.count(1):
             try:
@@ -149,7 +148,6 @@ class _Attempt:
         self._steps.take_output()
         if ending.reason is Reason.CLOSE:
             return self._steps.verdict
-        unfinished = replace(
-            self._steps.verdict, timing=None, downloads={}, later_downloads={}, checked=False, inputs=0
-        )
-        return replace(unfinished, status=Status(blame(ending.reason.value, MOST_ATTEMPTS).value), message=ending.cause)
+        so_far, status = self._steps.verdict, blame(ending.reason.value, MOST_ATTEMPTS).value
+        kept = {name: getattr(so_far, name) for name in ("log", "output", "notices", "resources", "compile_seconds")}
+        return Verdict(index=so_far.index, status=status, message=ending.cause, **kept)

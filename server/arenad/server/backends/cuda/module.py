@@ -22,8 +22,9 @@ from arenad.server.core.arena import Arena
 from arenad.server.core.checks import check_geometry
 from arenad.server.core.device import Buffer, CompileLimit, Module, Outcome, Runnable, Screened, Timed, Value
 from arenad.server.core.errors import InvalidArgument, LaunchError, QuotaExceeded, Refusal, SessionEnded
-from arenad.server.core.kernels import Launch, Resources, Scalar
+from arenad.server.core.kernels import Launch, Scalar
 from arenad.server.core.units import format_bytes, quote
+from arenad.shared.results import Resources
 
 
 @dataclass

@@ -15,13 +15,12 @@ from arenad.server.frontends.grpc.messages import (
     read_setting,
     read_source,
     write_module,
-    write_resources,
-    write_timing,
 )
 from arenad.server.frontends.grpc.sweeps import read_candidate, read_plan, write_verdict
 from arenad.server.measure.timing import benchmark
 from arenad.server.sweeps.candidates import Verdict
 from arenad.server.sweeps.sweep import Sweep
+from arenad.shared.result_messages import write_resources, write_timing
 from arenad.v1 import arenad_pb2 as pb
 from arenad.v1.conventions import CHUNK_BYTES
 from arenad.v1.framing import BULK_BYTES, REPLY_DONE, data_head
@@ -159,7 +158,7 @@ class Batch:
             self.command = commands[len(outcomes)] if len(outcomes) < len(commands) else current
 
     def _benchmark(self, asked: pb.Benchmark) -> None:
-        timing = benchmark(self._session, read_launch(asked.launch), read_sampling(asked), read_setting(asked))
+        timing, _ = benchmark(self._session, read_launch(asked.launch), read_sampling(asked), read_setting(asked))
         self._add(pb.Result(timing=write_timing(timing)))
 
     def _assemble(self, part: pb.Part) -> None:

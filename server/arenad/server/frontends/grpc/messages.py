@@ -14,12 +14,11 @@ from arenad.server.core.kernels import (
     LocalMemory,
     NumberKind,
     NumberType,
-    Resources,
     Scalar,
     Source,
 )
 from arenad.server.core.runner import Setting
-from arenad.server.measure.timing import Sampling, Timing
+from arenad.shared.timing_options import Sampling
 from arenad.v1 import arenad_pb2 as pb
 
 _MAX_MESSAGE = 4000
@@ -54,12 +53,10 @@ def read_source(message: pb.Compile) -> Source:
 
 
 def read_sampling(message: pb.Benchmark) -> Sampling:
-    return Sampling.choose(
-        message.min_samples if message.HasField("min_samples") else None,
-        message.max_samples if message.HasField("max_samples") else None,
-        message.budget if message.HasField("budget") else None,
-        message.noise if message.HasField("noise") else None,
-    )
+    try:
+        return Sampling.of({field.name: value for field, value in message.ListFields()})
+    except ValueError as error:
+        raise errors.InvalidArgument(str(error)) from None
 
 
 def read_setting(message: pb.Benchmark) -> Setting:
@@ -137,18 +134,6 @@ def write_module(build: Build) -> pb.Module:
             break
         module.kernels.append(wire_text(name))
     return module
-
-
-def write_timing(timing: Timing) -> pb.Timing:
-    return pb.Timing(
-        samples_ms=[seconds * 1e3 for seconds in timing.seconds],
-        conditions=pb.Conditions(**asdict(timing.conditions)) if timing.conditions else None,
-        discarded=timing.discarded,
-    )
-
-
-def write_resources(resources: Resources) -> pb.Resources:
-    return pb.Resources(**asdict(resources))
 
 
 def write_device(device: Device) -> pb.Device:

@@ -12,11 +12,10 @@ from arenad.server.frontends.grpc.messages import (
     read_setting,
     read_source,
     wire_text,
-    write_resources,
-    write_timing,
 )
 from arenad.server.sweeps.answers import AnswerField, Expectation
 from arenad.server.sweeps.candidates import Candidate, Case, Plan, Verdict
+from arenad.shared.result_messages import write_result
 from arenad.v1 import arenad_pb2 as pb
 
 _MAX_MESSAGE = 4000
@@ -93,20 +92,5 @@ def write_verdict(verdict: Verdict) -> Iterator[pb.Result]:
             for piece in pieces:
                 yield pb.Result(download=pb.Download(candidate=verdict.index, argument=index, data=piece, again=again))
     log = verdict.log if len(verdict.log) <= _MAX_LOG else f"{verdict.log[:_MAX_LOG]}\n[log cut]"
-    yield pb.Result(
-        verdict=pb.Verdict(
-            index=verdict.index,
-            status=verdict.status.value,
-            message=wire_text(verdict.message[:_MAX_MESSAGE]),
-            log=wire_text(log),
-            output=verdict.output,
-            notices=verdict.notices,
-            checked=verdict.checked,
-            cut_short=bool(verdict.timing and verdict.timing.cut_short),
-            timing=write_timing(verdict.timing) if verdict.timing else None,
-            resources=write_resources(verdict.resources) if verdict.resources else None,
-            compile_seconds=verdict.compile_seconds,
-            inputs=verdict.inputs,
-            needs_zeros=verdict.needs_zeros,
-        )
-    )
+    fitted = replace(verdict, message=wire_text(verdict.message[:_MAX_MESSAGE]), log=wire_text(log))
+    yield pb.Result(verdict=write_result(fitted, verdict.index))
