@@ -22,7 +22,8 @@ unexport PYTHONDONTWRITEBYTECODE
 JOBS ?= 3
 PYTEST := $(BIN)/pytest -n $(JOBS) --dist loadfile
 # What fits the time: a daemon is slow to start under Wine, and zig takes many minutes there to build its C runtime.
-UNDER_WINE := tests/windows $(patsubst %,tests/test_%.py,client conformance containment cpu endings sweeps) \
+UNDER_WINE := $(addprefix tests/,system/windows backends/cpu backends/test_conformance.py backends/test_containment.py \
+	client core/test_endings.py sweeps/test_sweeps.py) \
 	$(if $(ZIG),,-k "not TestZig")
 
 .PHONY: setup demo standin gpu-kit test test-slow test-gpu test-systemd test-windows test-all lint format bench figures soak proto proto-check lock test-tools
@@ -36,13 +37,13 @@ demo: setup
 # For `eval "$(make -s standin)"`, so only the `export` lines may reach the standard output.
 standin:
 	@$(MAKE) --no-print-directory setup >&2
-	@cd tests/cuda && ../../$(BIN)/python -m standin ../../build/standin/gpu
+	@cd tests && ../$(BIN)/python -m doubles.standin ../build/standin/gpu
 	@mkdir -p build/standin/gemm && cp examples/gemm/gemm.cu build/standin/gemm
 	@sed 's/^constants:.*/constants: {M: 64, N: 64, K: 64}/' examples/gemm/tune-cuda.yaml >build/standin/gemm/tune-cuda.yaml
 
 # For a GPU machine with no network: see docs/cuda.md.
 gpu-kit: build/gpu-kit/.downloaded
-	@cp tests/cuda/kit/run.py build/gpu-kit
+	@cp tests/gpu_kit/run.py build/gpu-kit
 	@echo "Copy this checkout and build/gpu-kit ($$(du -sm build/gpu-kit | cut -f1) MiB), and there run: python3 build/gpu-kit/run.py"
 
 test: test-tools
@@ -56,12 +57,12 @@ test-slow: test-tools build/cuda12/.installed gpu-kit build/gpu-machine/.install
 # Also part of test-slow.
 test-windows: .venv/.installed
 	@sh deploy/system-packages.sh windows
-	$(BIN)/python tests/windows/wine.py -m pytest --timeout 900 -o cache_dir=build/windows/pytest $(UNDER_WINE)
+	$(BIN)/python tests/fixtures/windows/wine.py -m pytest --timeout 900 -o cache_dir=build/windows/pytest $(UNDER_WINE)
 	$(BIN)/pytest -m wine --timeout 900
 
 # Also part of test-slow. It needs root.
 test-systemd: test-tools
-	$(BIN)/pytest tests/systemd
+	$(BIN)/pytest tests/host/service/test_systemd.py
 
 # On the machine's first GPU. DESTRUCTIVE=1 adds hangs and faults, which can reset it.
 # A checkout that has the kit and no environment of its own uses the kit, and so needs no network.
@@ -72,7 +73,7 @@ else
 test-gpu: .venv/.installed
 	@if $(BIN)/python -c 'from arenad.server.backends.cuda.presence import *; print(extra_for_driver())' 2>/dev/null \
 		| grep -q cuda12; then $(MAKE) --no-print-directory build/cuda12/.installed; fi
-	TEST_GPU=1 TEST_DESTRUCTIVE=$(DESTRUCTIVE) $(BIN)/pytest tests/cuda -m gpu
+	TEST_GPU=1 TEST_DESTRUCTIVE=$(DESTRUCTIVE) $(BIN)/pytest tests/backends/test_conformance.py tests/backends/cuda -m gpu
 endif
 
 test-all: test test-slow
@@ -82,7 +83,7 @@ lint: .venv/.installed proto-check
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --platform linux --exclude /windows/
 	$(BIN)/mypy --platform win32 --exclude /linux/ --cache-dir .mypy_cache/win32
-	$(BIN)/mypy --platform linux tests/cuda/kit/run.py
+	$(BIN)/mypy --platform linux tests/gpu_kit/run.py
 	$(BIN)/lint-imports
 
 format: .venv/.installed
@@ -97,7 +98,7 @@ figures: setup
 	$(BIN)/python benchmarks/publish.py
 
 soak: setup
-	$(BIN)/python tests/soak.py --out build/soak
+	PYTHONPATH=tests $(BIN)/python -m soak.run --out build/soak
 
 proto: $(UV)
 	$(call generate,proto)
@@ -111,11 +112,11 @@ proto-check: $(UV)
 # Versions and hashes only, so that the lock file works with any package index.
 lock: $(UV)
 	$(LOCK) --extra opencl --extra tune --extra cuda13 --extra ray --extra tvm --group dev -o requirements.lock
-	$(LOCK) --extra cuda12 -o tests/cuda/cuda12.lock
+	$(LOCK) --extra cuda12 -o tests/backends/cuda/cuda12.lock
 	$(subst --universal,--python-platform x86_64-pc-windows-msvc,$(LOCK)) --extra opencl --group wine \
-		--constraints requirements.lock --no-annotate -o tests/windows/windows.lock
-	$(KIT_LOCK) --extra cuda13 --group gpu-kit $(NOT_IN_KIT:%=--no-emit-package %) --no-annotate -o tests/cuda/kit/kit.lock
-	$(filter-out pyproject.toml,$(KIT_LOCK)) --group gpu-machine --no-annotate -o tests/cuda/kit/machine.lock
+		--constraints requirements.lock --no-annotate -o tests/fixtures/windows/windows.lock
+	$(KIT_LOCK) --extra cuda13 --group gpu-kit $(NOT_IN_KIT:%=--no-emit-package %) --no-annotate -o tests/gpu_kit/kit.lock
+	$(filter-out pyproject.toml,$(KIT_LOCK)) --group gpu-machine --no-annotate -o tests/gpu_kit/machine.lock
 
 test-tools: .venv/.installed
 	@sh deploy/system-packages.sh test
@@ -127,29 +128,29 @@ test-tools: .venv/.installed
 	@touch $@
 
 # CuPy for CUDA 12 and for CUDA 13 cannot share an environment.
-build/cuda12/.installed: pyproject.toml tests/cuda/cuda12.lock | $(UV)
+build/cuda12/.installed: pyproject.toml tests/backends/cuda/cuda12.lock | $(UV)
 	$(UV) venv -q --allow-existing --python "$(PYTHON)" build/cuda12
-	$(UV) pip sync -q --python build/cuda12 tests/cuda/cuda12.lock
+	$(UV) pip sync -q --python build/cuda12 tests/backends/cuda/cuda12.lock
 	$(UV) pip install -q --python build/cuda12 --no-deps --editable .
 	@touch $@
 
 # cuda-bindings must match the machine's CuPy, so there is one for each CUDA.
-build/gpu-kit/.downloaded: tests/cuda/kit/kit.lock tests/cuda/cuda12.lock | $(UV)
+build/gpu-kit/.downloaded: tests/gpu_kit/kit.lock tests/backends/cuda/cuda12.lock | $(UV)
 	@rm -rf build/gpu-kit && mkdir -p build/gpu-kit/wheels/cuda13
-	@sed -n '/^cuda-bindings==/,/[^\\]$$/p' tests/cuda/cuda12.lock >build/gpu-kit/cuda12.lock
-	$(DOWNLOAD) -d build/gpu-kit/wheels -r tests/cuda/kit/kit.lock
+	@sed -n '/^cuda-bindings==/,/[^\\]$$/p' tests/backends/cuda/cuda12.lock >build/gpu-kit/cuda12.lock
+	$(DOWNLOAD) -d build/gpu-kit/wheels -r tests/gpu_kit/kit.lock
 	$(DOWNLOAD) -d build/gpu-kit/wheels/cuda12 -r build/gpu-kit/cuda12.lock
 	@mv build/gpu-kit/wheels/cuda_bindings-* build/gpu-kit/wheels/cuda13 && rm build/gpu-kit/cuda12.lock
 	@touch $@
 
 # What a GPU machine has, for the kit's test. Its Python is this machine's, else conda-forge's, else one that uv fetches.
-build/gpu-machine/.installed: tests/cuda/kit/machine.lock | $(UV)
+build/gpu-machine/.installed: tests/gpu_kit/machine.lock | $(UV)
 	@rm -rf build/gpu-machine build/python3.12
 	python=$$($(UV) python find --system --no-project 3.12 2>/dev/null) || { python=3.12; \
 		if command -v micromamba >/dev/null; then python=build/python3.12/bin/python; \
 			micromamba create -qy -r build/conda -p "$(CURDIR)/build/python3.12" --override-channels -c conda-forge python=3.12; \
 		fi; }; $(UV) venv -q --no-project --python "$$python" build/gpu-machine
-	$(UV) pip sync -q --python build/gpu-machine --compile-bytecode tests/cuda/kit/machine.lock
+	$(UV) pip sync -q --python build/gpu-machine --compile-bytecode tests/gpu_kit/machine.lock
 	@touch $@
 
 $(UV):

@@ -8,9 +8,9 @@ import numpy as np
 
 from arenad.client import ArenadError, KernelFault, SessionLost, SessionTimeout
 from bench import Bench, Result
-from fatal_kernels import HEADERS, UNCONTAINABLE, UNSTOPPABLE
-from harness import Daemon, wait_for
-from kernels import compile_common, launch
+from fixtures.fatal_kernels import HEADERS, UNCONTAINABLE, UNSTOPPABLE
+from fixtures.harness import Daemon, wait_for
+from fixtures.kernels import compile_common, launch
 
 _TIMEOUT = 0.5
 _TARGET_MS = 1000

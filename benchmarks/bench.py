@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
-from harness import Daemon, only_pocl
+from fixtures.harness import Daemon, only_pocl
 
 # Does one round of some work, and returns what that cost: usually the seconds for one unit of it.
 Timer = Callable[[], float]

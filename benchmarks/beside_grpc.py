@@ -11,8 +11,8 @@ import grpc_peer
 import libraries
 from arenad.client import Client
 from bench import Bench, Result, interleave, timed
+from fixtures.harness import MiB
 from grpc_peer import CHUNK_BYTES
-from harness import MiB
 
 _CALLS = 200
 _BYTES = 256 * MiB

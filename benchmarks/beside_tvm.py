@@ -12,7 +12,7 @@ import libraries
 import tvm_peer
 from arenad.client import Client, SessionTimeout
 from bench import Bench, Result, interleave, timed
-from harness import Daemon
+from fixtures.harness import Daemon
 from libraries import ELEMENTS
 from tvm_peer import SAMPLES
 

@@ -14,7 +14,7 @@ import numpy as np
 import libraries
 from arenad.client import Client, connect
 from bench import Bench, Result, interleave
-from harness import TOKEN
+from fixtures.harness import TOKEN
 from libraries import ELEMENTS
 
 _CLIENTS = 32

@@ -23,8 +23,8 @@ from arenad.tuning.problems.problemfile import load_problem
 from arenad.tuning.search.journal import Journal
 from arenad.tuning.search.strategies import make_strategy
 from bench import Bench, Result
-from harness import ROOT, TOKEN
-from island import Island
+from fixtures.harness import ROOT, TOKEN
+from fixtures.island import Island
 
 SIZES = (1, 2, 4, 8)
 EACH = 32  # candidates for each daemon

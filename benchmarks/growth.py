@@ -13,7 +13,7 @@ import psutil
 
 from arenad.client import Client
 from bench import Bench, Result, interleave, timed
-from harness import Daemon, MiB
+from fixtures.harness import Daemon, MiB
 
 _ABOUT_TEN = 11
 _BUFFERS, _SESSIONS, _BYTES = 500, 30, 32 * MiB

@@ -8,8 +8,8 @@ from pathlib import Path
 import psutil
 
 from bench import Bench, Result
-from harness import children
-from kernels import assert_device_works
+from fixtures.harness import children
+from fixtures.kernels import assert_device_works
 
 _SECONDS = 5
 _MOST_PERCENT = 0.5  # `top` shows less than this as 0

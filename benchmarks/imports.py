@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from bench import Bench, Result, interleave, timed
-from harness import ARENAD, clean_environment
+from fixtures.harness import ARENAD, clean_environment
 
 _PEER = "import grpc, numpy"
 _COMMANDS = {

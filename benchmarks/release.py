@@ -8,8 +8,8 @@ import numpy as np
 
 from arenad.client import SessionTimeout
 from bench import Bench, Result
-from harness import Daemon, MiB
-from kernels import compile_common, geometry
+from fixtures.harness import Daemon, MiB
+from fixtures.kernels import compile_common, geometry
 
 _TIMEOUT = 0.05
 _TARGET_MS = 20

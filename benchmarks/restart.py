@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 
 from arenad.client import KernelFault, SessionLost
 from bench import Bench, Result
-from harness import Daemon, wait_for
-from kernels import assert_device_works
+from fixtures.harness import Daemon, wait_for
+from fixtures.kernels import assert_device_works
 
 _TARGET_MS = 1000
 # The supervisor takes more unexplained deaths in a row than this for a crash loop, and backs off on purpose.

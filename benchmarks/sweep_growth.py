@@ -11,7 +11,7 @@ import psutil
 
 from arenad.client import Candidate
 from bench import Bench, Result
-from harness import Daemon
+from fixtures.harness import Daemon
 
 _SOURCE = "void scale(float *out, const float *in, int n) { for (int i = 0; i < n; i++) out[i] = 2 * in[i]; }"
 _ABOUT_TEN = 11

@@ -16,8 +16,8 @@ import numpy as np
 
 from arenad.client import Candidate, Client
 from bench import Bench, Timer, interleave
+from fixtures.harness import Daemon, clean_environment
 from gemm_space import ATOL, RTOL, SAMPLES, Space
-from harness import Daemon, clean_environment
 
 Tuner = Callable[[Space, Path], contextlib.AbstractContextManager[Timer]]
 Costs = dict[str, list[float]]

@@ -12,13 +12,15 @@ for name in [name for name in os.environ if name.startswith("ARENAD_")]:
 
 import pytest  # noqa: E402
 
-pytest.register_assert_rewrite("harness", "kernels")
+pytest.register_assert_rewrite("fixtures")
 
-from harness import ROOT, WINDOWS, Daemon, only_pocl  # noqa: E402
-from needs import need_pocl  # noqa: E402
+from fixtures.harness import ROOT, WINDOWS, Daemon, only_pocl  # noqa: E402
+from fixtures.needs import need_pocl  # noqa: E402
 
 if WINDOWS:
-    collect_ignore = ["cuda", "systemd", "tvm_rpc", "test_arm.py"]  # They import what only Linux has.
+    # They import what only Linux has.
+    collect_ignore = ["backends/cuda", "backends/guard/test_arm.py", "doubles", "frontends/tvm", "gpu_kit"]
+    collect_ignore += ["host/service/test_systemd.py"]
     ctypes.windll.kernel32.SetConsoleCtrlHandler(None, False)  # If we were told to ignore Ctrl-C, children would too.
     if sys.prefix != sys.base_prefix:
         os.environ["__PYVENV_LAUNCHER__"] = sys.executable
@@ -35,7 +37,7 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.fixture(scope="session")
 def wine():
-    from wine import Wine  # It needs packages that a machine with only the GPU kit lacks.
+    from fixtures.windows.wine import Wine  # It needs packages that a machine with only the GPU kit lacks.
 
     with Wine() as wine:
         yield wine

@@ -40,7 +40,7 @@ jobs:
         run: |
           $PSNativeCommandUseErrorActionPreference = $true
           python -m venv .venv
-          .venv\Scripts\python -m pip install --no-deps -r tests\windows\windows.lock
+          .venv\Scripts\python -m pip install --no-deps -r tests\fixtures\windows\windows.lock
           .venv\Scripts\python -m pip install --no-deps --editable .
           $driver = (Get-ChildItem .venv -Recurse -Filter intelocl64.dll)[0]
           reg add HKLM\Software\Khronos\OpenCL\Vendors /f /v $driver.FullName /t REG_DWORD /d 0

@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from cuda import pathfinder
 from cuda.bindings import nvjitlink, nvrtc
 
 from arenad.server.backends.compiling.job import compile_failed, shorten_log
 from arenad.server.backends.cuda.program import Target
 from arenad.server.core.errors import Unavailable
-from cuda import pathfinder
 
 _CHOOSES_ARCHITECTURE = ("-arch", "--gpu-architecture")
 _STATISTIC = re.compile(r"^(ptxas )? *(info +:|\. |\d+ bytes stack frame).*\n?", re.MULTILINE)

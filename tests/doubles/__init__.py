@@ -1,0 +1,1 @@
+"""What stands in for a device, a driver or a part of Windows."""

@@ -1,0 +1,231 @@
+"""The stand-in driver's own checks can fail, so a back end that passes them has shown something.
+
+A process loads its driver once, so each test's body runs in a process of its own.
+"""
+
+import ctypes
+import functools
+import os
+import subprocess
+import sys
+import threading
+import time
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from doubles.standin import StandIn
+from fixtures.harness import TESTS
+
+SOURCE = r"""
+#include <cuda_fp16.h>
+struct Scale { char tag; double by; };
+__device__ int table[3] = {5, 6, 7}, *middle = table + 1;
+__device__ __noinline__ int fibonacci(int n) { return n < 2 ? n : fibonacci(n - 1) + fibonacci(n - 2); }
+extern "C" __global__ void mixed(float *total, Scale scale) {
+    extern __shared__ int values[];
+    values[threadIdx.x] = fibonacci(threadIdx.x % 8) + *middle;
+    __syncthreads();
+    int sum = values[blockDim.x - 1 - threadIdx.x];
+    for (int by = 16; by; by /= 2) sum += __shfl_down_sync(~0u, sum, by);
+    if (threadIdx.x % 32 == 0) atomicAdd(total, __half2float(__hmul(__int2half_rn(sum), __double2half(scale.by))));
+}
+extern "C" __global__ void __launch_bounds__(64) poke(char *bytes, int at) {
+    assert(at != -1);
+    if (at == -2) __trap();
+    if (at == -3) asm volatile("pmevent 1;");
+    *(int *)(bytes + at) = 1;
+}
+extern "C" __global__ void spin(volatile int *flags) { while (!flags[0]) flags[1] += 1; }
+"""
+
+
+def on_standin(**machine):
+    def decorate(body):
+        def test(tmp_path):
+            environment = os.environ | StandIn(tmp_path, **machine).env
+            environment.pop("CUDA_VISIBLE_DEVICES", None)
+            command = [sys.executable, "-m", "doubles.test_standin", body.__name__]
+            subprocess.run(command, cwd=TESTS, env=environment, check=True, timeout=120)
+
+        test.body, test.machine = body, machine
+        return test
+
+    return decorate
+
+
+class Cuda:
+    """The driver's calls by name, without their `cu`, raising on an error."""
+
+    def __init__(self):
+        from cuda.bindings import driver
+
+        self.driver = driver
+        self.Init(0)
+
+    def __getattr__(self, name):
+        def call(*arguments):
+            code, *results = getattr(self.driver, f"cu{name}")(*arguments)
+            if code:
+                raise RuntimeError(f"error {int(code)}")
+            return results[0] if len(results) == 1 else results
+
+        return call
+
+    def new_context(self):
+        return self.CtxCreate(*[None] * (self.driver.CUDA_VERSION >= 13000), 0, 0)
+
+    def launch(self, name, *arguments, grid=1, block=1, shared=0, stream=0):
+        from cupy.cuda import driver
+
+        kernel = driver.moduleGetFunction(driver.moduleLoadData(cubin()), name)
+        values = [np.array(value) for value in arguments]
+        pointers = np.array([value.ctypes.data for value in values])
+        driver.launchKernel(kernel, grid, 1, 1, block, 1, 1, shared, int(stream), pointers.ctypes.data, 0)
+
+
+@functools.cache
+def cubin(architecture=86):
+    from cuda.bindings import nvrtc
+
+    wheels = find_spec("nvidia").submodule_search_locations
+    includes = [path for root in wheels for path in Path(root).glob("*/include")]
+    options = [f"-arch=sm_{architecture}".encode(), *(b"-I" + bytes(path) for path in includes)]
+    program = nvrtc.nvrtcCreateProgram(SOURCE.encode(), b"kernels.cu", 0, [], [])[1]
+    assert nvrtc.nvrtcCompileProgram(program, len(options), options)[0] == 0
+    image = bytes(nvrtc.nvrtcGetCUBINSize(program)[1])
+    nvrtc.nvrtcGetCUBIN(program, image)
+    return image
+
+
+def fails(code):
+    return pytest.raises(RuntimeError, match=f"error {code}$")
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+@on_standin()
+def test_kernels_really_run_on_memory_that_starts_as_garbage(cuda, gpu):
+    total, result = cuda.MemAlloc(4), np.zeros(1, np.float32)
+    cuda.MemcpyDtoH(result, total, 4)
+    assert abs(result[0]) > 1e6
+    cuda.MemsetD32Async(total, 0, 1, 0)
+    scale = np.array((1, 0.5), np.dtype("i1,f8", align=True))
+    cuda.launch("mixed", int(total), scale, grid=3, block=64, shared=256)
+    cuda.MemcpyDtoH(result, total, 4)
+    assert result[0] == 3 * 8 * (sum([0, 1, 1, 2, 3, 5, 8, 13]) + 8 * 6) * 0.5
+
+
+@on_standin()
+def test_misuses_are_refused_and_counted(cuda, gpu):
+    buffer, stream = cuda.MemAlloc(100), cuda.StreamCreate(1)
+    with fails(1):
+        cuda.MemsetD8Async(buffer, 0, 101, stream)
+    second = cuda.new_context()
+    with fails(400):
+        cuda.StreamSynchronize(stream)
+    with fails(1):
+        cuda.MemFree(buffer)
+    cuda.CtxDestroy(second)
+    cuda.CtxSetCurrent(0)
+    with fails(201):
+        cuda.MemFree(buffer)
+    held = gpu.ledger(os.getpid())
+    assert (held.misuses, held.bytes, held.streams, held.contexts, held.contexts_created) == (4, 100, 1, 1, 2)
+
+
+@on_standin()
+def test_bad_images_and_launches_are_refused(cuda, gpu):
+    ptx = b".version %s\n.target sm_75\n.address_size 64\n.entry k() { %s; }\0"
+    images = {200: b"junk\0", 209: cubin(90), 218: ptx % (b"8.0", b"frobnicate"), 222: ptx % (b"9.9", b"ret")}
+    for code, image in images.items():
+        with fails(code):
+            cuda.ModuleLoadData(image)
+    for shape in {"block": 65}, {"grid": 0}, {"shared": 49 << 10}:
+        with pytest.raises(RuntimeError, match="INVALID_VALUE"):
+            cuda.launch("poke", 0, np.int32(0), **shape)
+
+
+@on_standin()
+def test_faults_stick_to_the_context_or_to_the_process(cuda, gpu):
+    def fault(at, code):
+        context = cuda.new_context()
+        cuda.launch("poke", int(cuda.MemAlloc(64)), np.int32(at))
+        with fails(code):
+            cuda.CtxSynchronize()
+        with fails(code):
+            cuda.MemAlloc(1)
+        cuda.CtxDestroy(context)
+
+    for at, code in {64: 700, 2: 716, -1: 710, -2: 719, -3: 715}.items():
+        fault(at, code)
+    gpu.set(inject_error=714)
+    with fails(714):
+        cuda.CtxSynchronize()
+    gpu.set(sticky="process")
+    fault(64, 700)
+    with fails(700):
+        cuda.new_context()
+
+
+@on_standin(ignore_flag=True)
+def test_a_kernel_that_misses_its_flag_blocks_frees_but_not_copies(cuda, gpu):
+    context, buffer, host = cuda.CtxGetCurrent(), cuda.MemAlloc(4), cuda.MemHostAlloc(8, 2)
+    flags = (ctypes.c_int * 2).from_address(host)
+    flags[:] = 0, 0
+    cuda.launch("spin", int(cuda.MemHostGetDevicePointer(host, 0)), stream=cuda.StreamCreate(1))
+    wait_until(lambda: flags[1])
+    cuda.MemcpyHtoD(buffer, b"1234", 4)
+    freeing = threading.Thread(target=lambda: (cuda.CtxSetCurrent(context), cuda.MemFree(buffer)), daemon=True)
+    freeing.start()
+    flags[0], turns = 1, flags[1]
+    wait_until(lambda: flags[1] - turns > 1_000_000)
+    assert gpu.ledger(os.getpid()).running_kernels == gpu.ledger(os.getpid()).allocations == 1
+    gpu.set(ignore_flag=False)
+    freeing.join()
+    assert gpu.ledger(os.getpid()).running_kernels == gpu.ledger(os.getpid()).allocations == 0
+
+
+@on_standin(host_delay=0.05)
+def test_events_count_host_delay(cuda, gpu):
+    start, end = cuda.EventCreate(0), cuda.EventCreate(0)
+    began = time.monotonic()
+    cuda.EventRecord(start, 0)
+    cuda.launch("poke", int(cuda.MemAlloc(4)), np.int32(0))
+    cuda.EventRecord(end, 0)
+    cuda.EventSynchronize(end)
+    assert 50 <= cuda.EventElapsedTime(start, end) <= (time.monotonic() - began) * 1000
+
+
+@on_standin(memory=1 << 30, context_bytes=0)
+def test_leaks_and_other_processes_show_in_the_driver_and_in_nvml(cuda, gpu):
+    import pynvml
+
+    pynvml.nvmlInit()
+    device = pynvml.nvmlDeviceGetHandleByIndex(0)
+    for leak in None, "context", "process":
+        gpu.set(leak=leak)
+        cuda.MemFree(cuda.MemAlloc(1 << 20))
+    assert cuda.MemGetInfo()[0] == 1022 << 20
+    cuda.CtxDestroy(cuda.CtxGetCurrent())
+    cuda.new_context()
+    gpu.set(others_bytes=1000 << 20)
+    used = {entry.pid: entry.usedGpuMemory for entry in pynvml.nvmlDeviceGetComputeRunningProcesses(device)}
+    assert (used[os.getpid()], sum(used.values())) == (1 << 20, 1001 << 20)
+    with fails(2):
+        cuda.MemAlloc(24 << 20)
+
+
+if __name__ == "__main__":
+    chosen = globals()[sys.argv[1]]
+    stand_in = StandIn(os.environ["STANDIN_FOLDER"], **chosen.machine)
+    calls = Cuda()
+    calls.new_context()
+    chosen.body(calls, stand_in)
