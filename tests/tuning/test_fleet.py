@@ -21,7 +21,7 @@ from arenad.tuning.problems.problemfile import load_problem
 from arenad.tuning.results import write_results
 from arenad.tuning.search.journal import Journal
 from arenad.tuning.search.standings import finalists, rankings
-from fixtures.harness import ARENAD, PYTHON, START_SECONDS, TESTS, TOKEN, clean_environment
+from fixtures.harness import ARENAD, PYTHON, START_SECONDS, TOKEN, clean_environment
 from fixtures.problems import journal_of, write_problem
 from fixtures.runs import DEVICE, run_of, trial
 
@@ -257,14 +257,3 @@ def test_second_times_count_only_if_one_device_took_them(tmp_path):
     assert list(journal.confirmations.values()) == [last]
     with pytest.raises(JournalError, match=r"was measured on Fast \(sm_90\)"):
         journal.begin(DEVICE)
-
-
-def test_journal_of_the_first_release_opens_and_its_trials_get_a_group(tmp_path):
-    file, path = write_problem(tmp_path), tmp_path / "journal.jsonl"
-    path.write_bytes(old := (TESTS / "tuning/samples/journal-0.1.0.jsonl").read_bytes())
-    journal = Journal(path, load_problem(file))
-    assert [(each.status, each.origin) for each in journal.trials.values()] == [("ok", None)]
-    journal.begin(DEVICE, fleet=True)
-    journal.close()
-    assert [each.group for each in journal.trials.values()] == ["A processor (x86_64, driver unknown)"]
-    assert path.read_bytes() == old

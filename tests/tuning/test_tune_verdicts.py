@@ -1,5 +1,6 @@
 """What `arenad tune` checks of a problem file's kernels, with a reference and without."""
 
+import contextlib
 import json
 import subprocess
 from pathlib import Path
@@ -7,9 +8,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from arenad.tuning import ProblemError, TuningFailed, tune
+from arenad.tuning import JournalError, ProblemError, TuningFailed, tune
+from arenad.tuning.problems.problemfile import load_problem
+from arenad.tuning.search.journal import Journal
 from fixtures.harness import ARENAD, TOKEN, clean_environment
 from fixtures.problems import journal_of
+from fixtures.runs import DEVICE
 
 SOURCE = """
 void k(float *out, float *x, float *room, int n) {
@@ -46,6 +50,7 @@ arguments:
 timing: {max_samples: 3}
 reference: {answers: {out: x * x}}
 """
+VERSION_1 = Path(__file__).parent / "samples/journal-version-1.jsonl"
 FILLED = ("out: {", "out: {fill: 0, ")
 NO_REFERENCE = ("reference: {answers: {out: x * x}}", "")
 
@@ -191,9 +196,10 @@ def test_mistake_in_a_declaration_names_its_place(run, change, words):
 
 def test_journal_of_version_1_resumes_whole_and_its_winner_must_pass_the_checks(daemon, write, tmp_path):
     """The release that wrote it called all five right, and crowned a faulty one."""
-    header, *lines = (Path(__file__).parent / "samples/journal-version-1.jsonl").read_text().splitlines(keepends=True)
+    header, *lines = VERSION_1.read_text().splitlines(keepends=True)
     device = next(device for device in daemon.client.devices() if device.id == "cpu:0")
-    here = json.loads(header) | {"device": {"name": device.name, "architecture": device.architecture}}
+    here = json.loads(header)
+    here["device"] = {name: getattr(device, name) for name in here["device"]}
     (out := tmp_path / "out").mkdir()
     (out / "journal.jsonl").write_bytes(old := "".join([json.dumps(here) + "\n", *lines]).encode())
     command = [*ARENAD, "tune", write([0, 1, 2, 3, 4]), "--address", daemon.address, "--out", out]
@@ -201,3 +207,18 @@ def test_journal_of_version_1_resumes_whole_and_its_winner_must_pass_the_checks(
     assert "Best: KIND=0" in said and "95% interval" in said and "answer checked on 2 inputs" in said
     assert "Tried 5: 4 wrong_answer, 1 ok." in said
     assert (out / "journal.jsonl").read_bytes().startswith(old) and len(journal_of(out)) == 5
+
+
+def test_trials_in_a_journal_of_version_1_get_their_devices_group_in_a_fleet(write, tmp_path):
+    (path := tmp_path / "journal.jsonl").write_bytes(old := VERSION_1.read_bytes())
+    with contextlib.closing(Journal(path, load_problem(write([0, 1, 2, 3, 4])))) as journal:
+        assert [(each.status, each.origin) for each in journal.trials.values()] == [("ok", None)] * 5
+        journal.begin(DEVICE, fleet=True)
+    assert {each.group for each in journal.trials.values()} == {"AMD EPYC (x86_64, driver x86_64-linux-gnu-gcc-12)"}
+    assert path.read_bytes() == old
+
+
+def test_journal_that_names_no_driver_is_damaged(write, tmp_path):
+    (path := tmp_path / "journal.jsonl").write_bytes(VERSION_1.read_bytes().replace(b'"driver_version"', b'"other"'))
+    with pytest.raises(JournalError, match=r"journal\.jsonl:1: the line is damaged"):
+        Journal(path, load_problem(write([0, 1, 2, 3, 4])))

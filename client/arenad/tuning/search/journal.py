@@ -145,8 +145,7 @@ class Journal:
             return
         with self._damage_at(1):
             changed = [part for part, value in self._header["problem"].items() if header["problem"].get(part) != value]
-            device = {"driver_version": "", **header["device"]}  # The first release did not record it.
-            self._first_device = Origin("", "", *(device[name] for name in _DEVICE))
+            self._first_device = Origin("", "", *(header["device"][name] for name in _DEVICE))
         if changed:
             raise JournalError(f"{self._path} is for another problem: the {' and '.join(changed)} changed. {_REMEDY}")
         allowed = {name: set(values) for name, values in self._problem.parameters.items()}
