@@ -3,6 +3,7 @@
  * A GPU module's host code only works out which kernels to launch. So its launches and device allocations are not made
  * here but written down, for the daemon to make on its own back end. */
 #include "library.h"
+#include "tvm_loops.h"
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
@@ -43,7 +44,7 @@ struct tvm_call {
 
 static struct tvm *state(void) { return &current_library()->tvm; }
 
-int tvm_fail(const char *format, ...) {
+static int tvm_fail(const char *format, ...) {
     struct tvm *tvm = state();
     if (!atomic_exchange(&tvm->has_error, true)) {
         va_list values;
@@ -61,6 +62,18 @@ static void on_error_in_parts(const char *kind, const char **parts, int32_t coun
     for (int i = 0; i < count; i++)
         if (parts[i]) strncat(message, parts[i], sizeof message - strlen(message) - 1);
     on_error(kind, message);
+}
+
+static int on_parallel_loop(tvm_body body, void *closure, int size) {
+    switch (run_loop(body, closure, size)) {
+    case LOOP_DONE: return 0;
+    case LOOP_NESTED: return tvm_fail("RuntimeError: a parallel loop lies inside another. Fuse them into one.");
+    case LOOP_BAD_SIZE:
+        return tvm_fail("RuntimeError: a parallel loop asks for %d threads, and the limit is %d.", size, MAX_TASKS);
+    case LOOP_NO_THREAD: return tvm_fail("RuntimeError: no thread could be started for a parallel loop.");
+    case LOOP_BODY_FAILED: break; /* It has given its own reason. */
+    }
+    return -1;
 }
 
 static int put(const void *data, size_t size) {
@@ -144,7 +157,7 @@ static int on_initialize_once(void **handle, int (*find)(void **)) {
 static void bind_host_functions(struct library *library) {
     static const struct redirect functions[] = {
         {"TVMBackendAllocWorkspace", on_allocate},       {"TVMBackendFreeWorkspace", on_free},
-        {"TVMBackendParallelLaunch", tvm_run_loop},      {"TVMBackendParallelBarrier", tvm_barrier},
+        {"TVMBackendParallelLaunch", on_parallel_loop},  {"TVMBackendParallelBarrier", loop_barrier},
         {"TVMFFIErrorSetRaisedFromCStr", on_error},      {"TVMFFIErrorSetRaisedFromCStrParts", on_error_in_parts},
         {"TVMFFIEnvModLookupFromImports", on_look_up},   {"TVMBackendGetFuncFromEnv", on_look_up},
         {"TVMFFIHandleInitOnce", on_initialize_once},    {"TVMFFIFunctionCall", on_call},
@@ -197,14 +210,12 @@ EXPORT void arenad_tvm_call(struct tvm_call *call) {
     struct library *library = current_library();
     struct tvm *tvm = &library->tvm;
     if (!tvm->bound) bind_host_functions(library);
-    tvm->bound = tvm->calling = true;
+    tvm->bound = true;
     tvm->call = call;
     tvm->has_error = false;
     tvm->device_workspaces = 0;
-    int threads = call->threads < MAX_TASKS ? (int)call->threads : MAX_TASKS;
-    if (threads != tvm->threads) tvm->threads = threads, tvm->widest_loop = 0;
     call->output = tvm->output, call->output_size = 0, call->result.type = NONE;
-    tvm_wake_threads(tvm);
+    expect_loops(call->threads);
     for (size_t i = 0; i < call->flush_count; i++) flush_cache(call->to_flush[i]);
 
     int failed = 0;
@@ -215,7 +226,7 @@ EXPORT void arenad_tvm_call(struct tvm_call *call) {
         failed = call->function(NULL, call->arguments, (int32_t)call->count, &call->result);
     }
     call->nanoseconds = nanoseconds() - began;
-    tvm->calling = false;
+    end_loops();
 
     call->notes_size = call->output_size;
     failed = failed || keep_result(call);

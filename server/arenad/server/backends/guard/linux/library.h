@@ -46,6 +46,7 @@ struct library {
     struct thread threads[MAX_THREADS];
     struct { void (*function)(void *), *argument; } exit_handlers[MAX_EXIT_HANDLERS];
     struct tvm tvm;
+    struct loops loops;
 };
 
 static inline struct library *current_library(void) {

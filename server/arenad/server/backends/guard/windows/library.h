@@ -18,6 +18,7 @@ struct library {
     atomic_int live_threads;
     struct heap heap;
     struct tvm tvm;
+    struct loops loops;
 };
 
 struct library *current_library(void);
