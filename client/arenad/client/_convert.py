@@ -13,6 +13,7 @@ from numpy.typing import DTypeLike, NDArray
 from arenad.client._errors import InvalidArgument
 from arenad.client._values import LocalMemory
 from arenad.shared.options import split_options
+from arenad.shared.text import NotText, decode_source
 from arenad.shared.timing_options import TIMING_OPTIONS
 from arenad.v1 import arenad_pb2 as pb
 from arenad.v1.framing import ARGUMENT_SCALAR, LAUNCH_ARGUMENT, field
@@ -81,10 +82,10 @@ def as_seconds(what: str, value: float | None) -> float | None:
 def as_text(what: str, value: str | bytes) -> str:
     if not isinstance(value, str | bytes):
         raise InvalidArgument(f"{what} is a {type(value).__name__}. Pass its text, such as path.read_text().")
-    with refusing(what):
-        if isinstance(value, str):
-            return value
-        return value.decode("utf-16" if value[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8")
+    try:
+        return value if isinstance(value, str) else decode_source(value)
+    except NotText as error:
+        raise InvalidArgument(f"{what}, line {error.line}: {error}") from None
 
 
 def as_macro(name: str, value: object) -> str:

@@ -8,7 +8,7 @@ from arenad.client._errors import AuthError, InvalidArgument
 from arenad.shared.address import DEFAULT_ADDRESS, Address
 from arenad.shared.bundle import Bundle
 from arenad.shared.local_token import token_file
-from arenad.shared.text import decode_text, tidy_pem
+from arenad.shared.text import NotText, decode_document, tidy_pem
 from arenad.v1.conventions import is_valid_token
 
 Pem = str | bytes | os.PathLike[str]
@@ -66,9 +66,11 @@ def find_token(token: str | None, address: Address, source: str = "token=") -> t
         # This machine's own token must not go to another machine.
         if not token and address.is_loopback:
             try:
-                token, source = decode_text(token_file().read_bytes(), "replace"), str(token_file())
+                token, source = decode_document(token_file().read_bytes()), str(token_file())
             except OSError:
                 token = ""
+            except NotText as error:
+                raise AuthError(f"{token_file()}: {error}") from None
     token = str(token).strip()
     if token and not is_valid_token(token):
         raise AuthError(f"the token from {source} is not one line of printable ASCII.")

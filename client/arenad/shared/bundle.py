@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Self
 
 from arenad.shared.address import Address
-from arenad.shared.text import decode_text
+from arenad.shared.text import NotText, decode_document
 from arenad.v1.conventions import is_valid_token
 
 _FORMAT = "arenad bundle"
@@ -35,10 +35,12 @@ class Bundle:
         """Raises `ValueError`, which never quotes a secret."""
         try:
             with path.expanduser().open("rb") as file:
-                text = decode_text(file.read(_MOST_BYTES), "replace")
+                text = decode_document(file.read(_MOST_BYTES))
             values = json.loads(re.sub(r"(?m)^```\w*$", "", text))  # as copied from a chat
         except OSError as error:
             raise ValueError(f"cannot read the bundle {path}: {error.strerror}.") from None
+        except NotText as error:
+            raise ValueError(f"{path}:{error.line}: this is not a bundle, or {error} {_AGAIN}") from None
         except json.JSONDecodeError as error:
             raise ValueError(f"{path}:{error.lineno}: this is not a bundle, or it is damaged. {_AGAIN}") from None
         except RecursionError:

@@ -1,11 +1,12 @@
 """Reads the files that people write, such as configs and problems. `mistake` is the error to raise."""
 
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 import yaml
 
-from arenad.shared.text import decode_text
+from arenad.shared.text import NotText, decode_document
 
 _NO_TAGS = "YAML drops a `!` and the word that it starts. In a condition, write `not`; put quotes round other text."
 _STANDARD_TAGS = ("str", "int", "float", "bool", "null", "seq", "map")
@@ -20,7 +21,13 @@ _HINTS = {
 }
 
 
-def read_bytes(path: Path, what: str, mistake: type[Exception], most: int) -> bytes:
+def read_text(
+    path: Path,
+    what: str,
+    mistake: type[Exception],
+    most: int = 1 << 20,
+    decode: Callable[[bytes], str] = decode_document,
+) -> str:
     try:
         with path.open("rb") as file:
             data = file.read(most + 1)
@@ -28,16 +35,10 @@ def read_bytes(path: Path, what: str, mistake: type[Exception], most: int) -> by
         raise mistake(f"{path}: cannot read the {what}: {error.strerror}.") from None
     if len(data) > most:
         raise mistake(f"{path}: this is too large to be a {what}.")
-    return data
-
-
-def read_text(path: Path, what: str, mistake: type[Exception], most: int = 1 << 20, errors: str = "strict") -> str:
-    data = read_bytes(path, what, mistake, most)
     try:
-        return decode_text(data, errors)
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise mistake(f"{path}:{line}: the file is neither UTF-8 nor UTF-16. Save it as UTF-8.") from None
+        return decode(data)
+    except NotText as error:
+        raise mistake(f"{path}:{error.line}: {error}") from None
 
 
 def parse_yaml(path: Path, text: str, what: str, mistake: type[Exception]) -> yaml.Node | None:

@@ -1,20 +1,49 @@
 """Files of text, however an editor or a mail program has saved them."""
 
-import codecs
-
-# UTF-32 comes first, since its mark begins like that of UTF-16.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+import re
 
 
-def decode_exactly(data: bytes, errors: str = "strict") -> str:
-    """Drops only the marks of the file's start and end."""
-    unmarked = "utf-16-be" if data[:1] == b"\0" else "utf-16-le" if data[1:2] == b"\0" else "utf-8-sig"
-    text = data.decode(next((name for mark, name in _MARKS.items() if data.startswith(mark)), unmarked), errors)
+class NotText(ValueError):
+    """Its message quotes nothing of the file, which may hold a secret."""
+
+    def __init__(self, line: int, cause: str) -> None:
+        super().__init__(f"{cause}. Save it as UTF-8.")
+        self.line = line
+
+
+def decode_document(data: bytes) -> str:
+    """A config, a problem, a bundle or a token, in one of YAML's encodings: UTF-8, or UTF-16 with a byte order mark."""
+    from yaml.reader import Reader, ReaderError  # A client that reads no file need not wait for this import.
+
+    class Decoder(Reader):
+        def check_printable(self, data: str) -> None:
+            """Which characters may appear is for the file's own format to say."""
+
+    try:
+        text = Decoder(data).prefix(len(data) + 1).removesuffix("\0")  # It ends every text with one.
+    except ReaderError as error:
+        line = data.count(b"\n", 0, error.position) + 1
+        raise NotText(line, "the file is neither UTF-8 nor UTF-16; it may be in Windows-1252 or Latin-1") from None
+    if "\0" in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise NotText(line, "the file has NUL characters, as UTF-32 has, or UTF-16 with no byte order mark")
+    return tidy(_unmarked(text))
+
+
+def decode_source(data: bytes) -> str:
+    """A kernel's source or header, which is UTF-8. Nothing inside it is changed."""
+    try:
+        text = data.decode()
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise NotText(line, "this is not UTF-8; it may be in UTF-16, Windows-1252 or Latin-1") from None
+    if "\0" in text[:2]:
+        raise NotText(1, "this starts with a NUL character, as UTF-16 does")
+    return _unmarked(text)
+
+
+def _unmarked(text: str) -> str:
+    """Without the marks of the file's start and end."""
     return text.lstrip("\ufeff").rstrip("\x1a")
 
 
@@ -23,11 +52,7 @@ def tidy(text: str) -> str:
     return "\n".join(line.rstrip() for line in text.replace("\xa0", " ").splitlines())
 
 
-def decode_text(data: bytes, errors: str = "strict") -> str:
-    return tidy(decode_exactly(data, errors))
-
-
 def tidy_pem(data: bytes) -> bytes:
-    """As OpenSSL wants it: no mark, no indent and no blank line. Text around the blocks does no harm."""
-    lines = filter(None, map(str.strip, decode_text(data, "replace").split("\n")))
-    return "".join(f"{line}\n" for line in lines).encode("ascii", "replace")
+    """As OpenSSL wants it: no indent and no blank line. PEM is printable ASCII, so no other byte can be part of it."""
+    lines = (b" ".join(re.findall(rb"[!-~]+", line)) for line in data.replace(b"\0", b"").splitlines())
+    return b"".join(line + b"\n" for line in lines if line)

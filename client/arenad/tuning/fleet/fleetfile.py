@@ -115,7 +115,7 @@ def _token(given: Entries) -> str | None:
     field = given[names[0]]
     if "token_file" in given:
         try:
-            token = read_text(_file(field), "token file", ValueError, errors="replace").strip()
+            token = read_text(_file(field), "token file", ValueError).strip()
         except ValueError as error:
             raise field.error(str(error)) from None
     elif "token_env" in given:

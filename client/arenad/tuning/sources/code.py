@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from arenad.shared.documents import read_bytes
+from arenad.shared.documents import read_text
 from arenad.shared.options import split_options
-from arenad.shared.text import decode_exactly, tidy
+from arenad.shared.text import decode_source, tidy
 from arenad.tuning.errors import ProblemError
 from arenad.tuning.expressions.literals import Literal, changes_type
 from arenad.tuning.problems.fields import Field
@@ -19,7 +19,6 @@ BACKENDS = {"opencl": "opencl", "cuda": "cuda", "c": "cpu", "c++": "cpu"}
 """By language."""
 _ENDINGS = {".cl": "opencl", ".cu": "cuda", ".c": "c", ".cpp": "c++", ".cc": "c++", ".cxx": "c++"}
 _CONDITION = re.compile(r"^[ \t]*#[ \t]*(?:el)?if\b(.*)", re.MULTILINE)
-_UNDECODED = re.compile("[\udc80-\udcff]+")
 _TRUE_WORDS = ("yes", "on", "enabled")
 _MOST_BYTES = 4 << 20
 
@@ -51,28 +50,17 @@ def read_options(field: Field) -> list[str]:
 
 
 def read_source(path: Path) -> str:
-    """As UTF-8 would have it, with the meaning of every string kept. Raises `ProblemError`."""
-    data = read_bytes(path, "source file", ProblemError, _MOST_BYTES)
-    try:
-        text = decode_exactly(data, "surrogateescape")
-    except UnicodeDecodeError:  # UTF-16 that is cut short
-        text = decode_exactly(data, "replace")
-    text = re.sub(r"\r\n?", "\n", text)
+    """With every string kept as it is. Raises `ProblemError`."""
+    text = re.sub(r"\r\n?", "\n", read_text(path, "source file", ProblemError, _MOST_BYTES, decode_source))
     if text.isascii():
         return text
     # A no-break space between tokens is no C, and can only mean a space. In a string it is data.
-    pieces, done = [], 0
+    pieces: list[str] = []
+    done = 0
     for match in comments_and_strings(text):
-        pieces.append(text[done : match.start()].replace("\xa0", " "))
-        pieces.append(_UNDECODED.sub(_escape, match[0]) if match["quoted"] else match[0])
+        pieces += text[done : match.start()].replace("\xa0", " "), match[0]
         done = match.end()
-    pieces.append(text[done:].replace("\xa0", " "))
-    return "".join(pieces).encode(errors="surrogateescape").decode(errors="replace")
-
-
-def _escape(match: re.Match[str]) -> str:
-    """Only Unicode can travel. For a byte of another encoding, an escape gives the compiler the same."""
-    return "".join(f"\\{byte:o}" for byte in match[0].encode(errors="surrogateescape"))
+    return "".join(pieces) + text[done:].replace("\xa0", " ")
 
 
 def read_code(

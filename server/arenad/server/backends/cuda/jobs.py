@@ -105,10 +105,9 @@ class InspectBinary:
             binary = binaries.unpack_fatbin(binary, self.target.capability, self.binary_limit)
         if binary.startswith(binaries.CUBIN_MAGIC):
             return toolkit.Built("", binary)
-        encoding = "utf-16" if binary[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-        text = binary.decode(encoding, errors="ignore").partition("\0")[0].replace("\r\n", "\n")
+        text = binary.decode("utf-8-sig", errors="ignore").partition("\0")[0].replace("\r\n", "\n")
         if ".version" not in text:
-            raise binaries.Malformed("it is not PTX, a cubin or a fatbin")
+            raise binaries.Malformed("it is not PTX, a cubin or a fatbin (PTX must be saved as UTF-8, not UTF-16)")
         return toolkit.assemble(text, self.target)
 
 

@@ -17,11 +17,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
-from arenad.server.host.config.file import ConfigError
+from arenad.server.host.config.file import ConfigError, read_text
 from arenad.server.system import create_private
 from arenad.shared.local_token import token_file
 from arenad.shared.locking import try_lock
-from arenad.shared.text import decode_text
 from arenad.v1.conventions import is_valid_token
 
 
@@ -39,7 +38,7 @@ def find_token() -> str:
                 path.hardlink_to(draft)
         if path.stat().st_mode & 0o077:
             path.chmod(0o600)
-        token = decode_text(path.read_bytes(), "replace").strip()
+        token = read_text(path, "token file").strip()
     if not is_valid_token(token):
         raise ConfigError(
             f"{source} is not a valid token. Use one line of printable ASCII, or remove it to get one made."
