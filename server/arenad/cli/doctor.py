@@ -18,6 +18,7 @@ from arenad.cli.exits import fail
 from arenad.cli.private import private_daemon
 from arenad.cli.tables import make_table
 from arenad.client import ArenadError, Buffer, Client, Device, KernelFault, Session, SessionTimeout
+from arenad.server.backends.catalog import BACKENDS
 from arenad.server.core.errors import Unavailable
 from arenad.server.core.units import format_bytes
 from arenad.server.host.config.file import load_config
@@ -39,7 +40,6 @@ _SLOW_SECONDS = 0.6
 _DEADLINE = 0.05
 _STOP_ATTEMPTS = 3
 _BALLAST_BYTES = 256 << 20
-_DRIVER_PACKAGES = ("pyopencl", "cupy", "cuda-bindings", "nvidia-cuda-nvrtc", "nvidia-nvjitlink")
 
 
 class _Failed(Exception):
@@ -91,13 +91,12 @@ def run(path: Path | None, as_json: bool, destructive: bool) -> None:
 
 def _driver_packages() -> dict[str, str]:
     """Of two releases on the path, the first, which is the one that is imported."""
-    found = [package for package in distributions() if (package.name or "").startswith(_DRIVER_PACKAGES)]
+    wanted = tuple(name for backend in BACKENDS.values() for name in backend.driver_packages)
+    found = [package for package in distributions() if (package.name or "").startswith(wanted)]
     return {package.name: package.version for package in reversed(found)}
 
 
 def _on_timeout(device: Device) -> str:
-    if device.guarded and "cuda" in device.languages:
-        return "Guard on: a kernel with loops is first run in a build that can be stopped, inside the daemon."
     if device.guarded:
         return "Guard on: a kernel is stopped at its deadline, inside the daemon."
     return (

@@ -44,7 +44,7 @@ def _choose(devices: list[Device]) -> Device:
     safe = [device for device in devices if device.kind == "cpu" and device.guarded]
     if not safe:
         fail("no CPU device has a working guard here. `arenad doctor` says why.")
-    return max(safe, key=lambda device: device.id.startswith("opencl"))
+    return max(safe, key=lambda device: "opencl" in device.languages)
 
 
 def _tune(daemon: PrivateDaemon, problem: MatrixProduct, console: Console) -> list[SweepResult]:

@@ -14,10 +14,11 @@ from arenad.cli.exits import FAILED, WRONG_USAGE, fail
 from arenad.cli.private import private_daemon
 from arenad.client import ArenadError, Device
 from arenad.server import system
+from arenad.server.backends.catalog import BACKENDS
 from arenad.server.core.errors import Unavailable
 from arenad.server.host.access.places import Places
 from arenad.server.host.config.file import load_config
-from arenad.server.host.config.settings import BACKENDS, Config
+from arenad.server.host.config.settings import Config
 from arenad.server.host.service.control import Control, Needs, Step
 from arenad.server.host.service.report import Report, read_report
 
@@ -178,7 +179,7 @@ def _own_devices(config: Config) -> list[Device]:
     """Those that the service could lack in silence: it does not start without one that the config lists."""
     devices: list[Device] = []
     for backend in BACKENDS if config.backends == "auto" else config.backends:
-        if config.devices == "all" and backend != "cpu":  # It needs no driver, and can take minutes to try.
+        if config.devices == "all" and BACKENDS[backend].needs_driver:  # Another can take minutes to try.
             settings = {"backends": [backend], "guard": "off"}
             with contextlib.suppress(Unavailable, ArenadError), private_daemon(settings) as daemon:
                 devices += daemon.client.devices()

@@ -2,26 +2,17 @@
 
 import contextlib
 import importlib
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import ModuleType
 
+from arenad.server.backends.catalog import BACKENDS
 from arenad.server.backends.clocks import OwnClock, check_clock
-from arenad.server.backends.cuda.presence import extra_for_driver
 from arenad.server.backends.selftest import probe, prove_guard
 from arenad.server.backends.support import BackendSupport
 from arenad.server.core.device import Device
 from arenad.server.core.errors import Unavailable
 from arenad.server.core.in_flight import InFlight, InFlightSlot
-
-# Each module has `discover(support) -> list[Device]`. The function names the extra that brings its packages, or
-# raises `Unavailable` where importing them would be a waste of time.
-_BACKENDS: dict[str, tuple[str, Callable[[], str]]] = {
-    "cuda": ("arenad.server.backends.cuda.device", extra_for_driver),
-    "opencl": ("arenad.server.backends.opencl.device", lambda: "opencl"),
-    "cpu": ("arenad.server.backends.cpu.device", lambda: ""),
-}
-NAMES = tuple(_BACKENDS)
 
 
 @dataclass(frozen=True)
@@ -44,7 +35,7 @@ class Inventory:
 
 def preload(backends: Sequence[str] | None) -> None:
     """Does the slow imports, which touch no device."""
-    for name in backends or NAMES:
+    for name in backends or BACKENDS:
         with contextlib.suppress(Unavailable):
             _import(name)
 
@@ -53,7 +44,7 @@ def open_devices(selection: Selection, support: BackendSupport, note: InFlightSl
     """`note` says what is being opened, so that a driver that kills the process is set aside by the next."""
     inventory = Inventory()
     found: list[Device] = []
-    for name in selection.backends or NAMES:
+    for name in selection.backends or BACKENDS:
         with _attempt(name, inventory, note):
             _refuse_if_set_aside(name, selection)
             found += _import(name).discover(support)
@@ -85,10 +76,10 @@ def find_missing(selection: Selection, inventory: Inventory) -> list[str]:
 
 
 def _import(name: str) -> ModuleType:
-    module, find_extra = _BACKENDS[name]
-    extra = find_extra()
+    backend = BACKENDS[name]
+    extra = backend.find_extra()
     try:
-        return importlib.import_module(module)
+        return importlib.import_module(backend.module)
     except ImportError as error:
         remedy = f" In arenad's folder, run: pip install '.[{extra}]'" if extra else ""
         cause = " ".join(str(error).replace("==", "").split())[:300]  # CuPy's takes a page, between rules.

@@ -8,7 +8,7 @@ from arenad.server.backends.compiling.pool import CompilePool
 from arenad.server.backends.guard.build import Guard, load_guard
 from arenad.server.backends.hostmemory import HostMemory
 from arenad.server.backends.printing import KernelOutput
-from arenad.server.core.in_flight import SharedInFlightSlot
+from arenad.server.core.in_flight import InFlightSlot
 
 
 @dataclass
@@ -18,7 +18,7 @@ class BackendSupport:
     compilers: CompilePool
     output: KernelOutput
     binary_limit: int | None
-    destructors: SharedInFlightSlot
+    in_flight: InFlightSlot  # for a module's code that runs outside any turn, such as its destructors
     host_memory: HostMemory = field(default_factory=HostMemory)
 
     @cached_property

@@ -18,6 +18,7 @@ from arenad.server.backends.support import BackendSupport
 from arenad.server.backends.toolchain import LIBRARY_SUFFIX, find_compilers
 from arenad.server.core.arena import Arena, Kind
 from arenad.server.core.device import HOST, Buffer, Build, CompileLimit, Device, DeviceInfo, Module, Queue
+from arenad.server.core.in_flight import NOBODY, InFlight, SharedInFlightSlot
 from arenad.server.core.kernels import Source
 
 _BOUNDED_SPIN = """
@@ -62,6 +63,8 @@ class CpuDevice(Queue):
             memory_pool=HOST,
             cache_bytes=system.cache_bytes(),
         )
+        running = InFlight(NOBODY, self.info.id, "a module's destructor")
+        self._destructors = SharedInFlightSlot(support.in_flight, running)
 
     def enable_guard(self) -> None:
         self.guard_note = ""
@@ -94,7 +97,7 @@ class CpuDevice(Queue):
                 # The loader knows a library by its path, so each load gets a new one.
                 file = slot.fill(_File(self._support.scratch / f"module-{next(self._serial)}{LIBRARY_SUFFIX}"))
                 file.path.write_bytes(build.binary)
-            module = CpuModule(self._support, build, file.path, guarded=not self.guard_note)
+            module = CpuModule(self._support, build, file.path, self._destructors, guarded=not self.guard_note)
         for name in self._dependencies.note(build.needed):
             self._guard.functions.arenad_pin(os.fsencode(name))
         return module

@@ -13,6 +13,7 @@ from arenad.server.backends.hostmemory import HostBuffer
 from arenad.server.backends.support import BackendSupport
 from arenad.server.core.device import CompileLimit, Module, Outcome, Runnable, Value
 from arenad.server.core.errors import InvalidArgument, KernelFault, Poisoned, QuotaExceeded
+from arenad.server.core.in_flight import SharedInFlightSlot
 from arenad.server.core.kernels import Launch, NumberKind, Scalar
 from arenad.server.core.units import format_bytes, quote
 
@@ -25,9 +26,11 @@ _SIGNED, _FLOAT, _OPAQUE = (
 
 
 class CpuModule(Module):
-    def __init__(self, support: BackendSupport, library: Library, path: Path, guarded: bool) -> None:
+    def __init__(
+        self, support: BackendSupport, library: Library, path: Path, destructors: SharedInFlightSlot, guarded: bool
+    ) -> None:
         self._output = support.output
-        self._destructors = support.destructors
+        self._destructors = destructors
         self._processors = system.allowed_processors()
         self._integer_registers = support.guard.processor.integer_registers
         self._library = library

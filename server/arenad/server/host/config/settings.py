@@ -5,10 +5,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
+from arenad.server.backends.catalog import BACKENDS
 from arenad.server.host.config.quantities import Count, Duration, File, HostPort, Memory, Network, Pause, Size
 from arenad.shared.address import DEFAULT_ADDRESS
-
-BACKENDS = ("cuda", "opencl", "cpu")
 
 
 def _default(written: object, description: str) -> Any:
@@ -166,7 +165,7 @@ class Config(Section):
 
     version: Count = _default(1, "Of this file's format.")
     listen: HostPort = _default(DEFAULT_ADDRESS, "HOST:PORT. Port 0 picks a free one.")
-    backends: Literal["auto"] | list[Literal["cuda", "opencl", "cpu"]] = _default(
+    backends: Literal["auto"] | list[str] = _default(
         "auto", "auto: whichever work. One that is listed by name must work."
     )
     devices: Literal["all"] | list[str] = _default("all", "all, or a list of IDs or UUIDs.")

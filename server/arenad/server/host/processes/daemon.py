@@ -18,14 +18,13 @@ from arenad.server.backends.support import BackendSupport
 from arenad.server.core import policy
 from arenad.server.core.ending import Reason
 from arenad.server.core.errors import Unavailable
-from arenad.server.core.in_flight import NOBODY, InFlight, InFlightFile, SharedInFlightSlot
+from arenad.server.core.in_flight import InFlightFile
 from arenad.server.core.sessions import Sessions
 from arenad.server.core.watchdog import Watchdog
-from arenad.server.frontends.grpc.gate import Access, Gate, digest
+from arenad.server.frontends.grpc.gate import Gate
 from arenad.server.frontends.grpc.server import Endpoint, GrpcServer
 from arenad.server.frontends.grpc.service import Identity, Service
 from arenad.server.frontends.tvm.server import TvmEndpoint, TvmServer
-from arenad.server.host.access.credentials import DEFAULT_HOLDER
 from arenad.server.host.config.reloading import differences
 from arenad.server.host.config.settings import Section
 from arenad.server.host.observing.audit import Audit, measure_process
@@ -52,16 +51,14 @@ class Daemon:
         self._log = log
         self._on_restart = on_restart
         self._stopped = threading.Event()
-        access = start.access
-        self._gate = Gate(Access({DEFAULT_HOLDER: digest(access)}, None) if isinstance(access, str) else access)
+        self._gate = Gate(start.access)
 
         os.environ["POCL_CACHE_DIR"] = str(start.scratch / "pocl")
         cache = BuildCache(start.cache / "builds", config.limits.compile_cache)
         self._compilers = CompilePool(start.scratch, cache, config.limits.workers, config.limits.compile_memory)
         in_flight = InFlightFile(start.scratch / IN_FLIGHT)
-        destructors = SharedInFlightSlot(in_flight.new_slot(), InFlight(NOBODY, "cpu:0", "a module's destructor"))
         support = BackendSupport(
-            start.scratch, start.cache, self._compilers, output, config.limits.binary_size, destructors
+            start.scratch, start.cache, self._compilers, output, config.limits.binary_size, in_flight.new_slot()
         )
         self._support = support
         self.inventory = _open_devices(start, support, in_flight)

@@ -51,7 +51,7 @@ class Start:
 
     config: Config
     address: Address
-    access: Access | str = field(repr=False)  # or just one token
+    access: Access = field(repr=False)
     boot_id: str
     scratch: Path
     cache: Path
