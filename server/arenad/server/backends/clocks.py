@@ -10,8 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
-from arenad.server.backends.selftest import COMPILE_LIMIT, queue_on
-from arenad.server.core.arena import Kind
+from arenad.server.backends.selftest import COMPILE_LIMIT, self_test
 from arenad.server.core.device import Device
 from arenad.server.core.kernels import Launch, Source
 from arenad.server.core.units import format_seconds
@@ -69,12 +68,8 @@ class Reading:
 
 def check_clock(device: OwnClock) -> str:
     """What users must know if the device's clock is wrong, and else nothing. Raises `Unavailable`."""
-    with queue_on(device) as (arena, queue):
-        with arena.reserve(Kind.BUFFER) as slot:
-            io = slot.fill(queue.allocate(8))
-        build = device.compile(device.clock_test(), COMPILE_LIMIT)
-        with arena.reserve(Kind.MODULE) as slot:
-            module = slot.fill(queue.load(build, arena))
+    with self_test(device) as test:
+        io, module = test.allocate(8), test.compile(device.clock_test())
         run = module.prepare(Launch(0, "chain", grid=(1,), block=(1,)), [io], COMPILE_LIMIT)
 
         def read(rounds: int) -> Reading:

@@ -5,22 +5,40 @@ import struct
 import threading
 import time
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from arenad.server.core.arena import Arena, Kind
-from arenad.server.core.device import CompileLimit, Device, Queue
+from arenad.server.core.device import Buffer, CompileLimit, Device, Module, Queue
 from arenad.server.core.errors import DeviceLost, KernelFault, Poisoned, Refusal, SessionEnded, Unavailable
-from arenad.server.core.kernels import Launch
+from arenad.server.core.kernels import Launch, Source
 
 COMPILE_LIMIT = CompileLimit(120, lambda _interrupt: contextlib.nullcontext())
 _STARTED = struct.pack("<i", 1)
 _TIME_TO_START = 0.25
 
 
+@dataclass(frozen=True)
+class SelfTest:
+    """What a check holds on a device. `self_test` makes one, and releases it all."""
+
+    device: Device
+    arena: Arena
+    queue: Queue
+
+    def allocate(self, size: int) -> Buffer:
+        with self.arena.reserve(Kind.BUFFER) as slot:
+            return slot.fill(self.queue.allocate(size))
+
+    def compile(self, source: Source) -> Module:
+        build = self.device.compile(source, COMPILE_LIMIT)
+        with self.arena.reserve(Kind.MODULE) as slot:
+            return slot.fill(self.queue.load(build, self.arena))
+
+
 def probe(device: Device) -> None:
     """Raises `Unavailable` unless the device keeps what is written to it."""
-    with queue_on(device) as (arena, queue):
-        with arena.reserve(Kind.BUFFER) as slot:
-            buffer = slot.fill(queue.allocate(8))
+    with self_test(device) as test:
+        buffer = test.allocate(8)
         buffer.write(4, b"test")
         if buffer.read(0, 8) != b"\0\0\0\0test":
             raise Unavailable("a buffer did not read back as it was written.")
@@ -34,12 +52,8 @@ def prove_guard(device: Device) -> None:
 
 
 def _stops_midway(device: Device, *, watch: bool) -> bool:
-    with queue_on(device) as (arena, queue):
-        with arena.reserve(Kind.BUFFER) as slot:
-            flag = slot.fill(queue.allocate(4))
-        build = device.compile(device.bounded_spin(), COMPILE_LIMIT)
-        with arena.reserve(Kind.MODULE) as slot:
-            module = slot.fill(queue.load(build, arena))
+    with self_test(device) as test:
+        flag, module = test.allocate(4), test.compile(device.bounded_spin())
         run = module.prepare(Launch(0, "spin", grid=(1,), block=(1,)), [flag], COMPILE_LIMIT)
         over = threading.Event()
         flag.read(0, 4)  # A first transfer may set up what would wait for the kernel.
@@ -56,7 +70,7 @@ def _stops_midway(device: Device, *, watch: bool) -> bool:
         stopper.start()
         try:
             with contextlib.suppress(SessionEnded):
-                screened = run.screen(arena, lambda _stretch: contextlib.nullcontext(), lambda _printed: None)
+                screened = run.screen(test.arena, lambda _stretch: contextlib.nullcontext(), lambda _printed: None)
                 if screened.unguarded:
                     raise Unavailable(f"its self-test failed: {screened.unguarded}.")
                 run.execute(0, lambda _printed: None)
@@ -67,7 +81,7 @@ def _stops_midway(device: Device, *, watch: bool) -> bool:
 
 
 @contextlib.contextmanager
-def queue_on(device: Device) -> Iterator[tuple[Arena, Queue]]:
+def self_test(device: Device) -> Iterator[SelfTest]:
     """Whatever goes wrong in the block raises `Unavailable`."""
     failures: list[Exception] = []
     arena = Arena((), {}, lambda _kind, error: failures.append(error))
@@ -75,7 +89,7 @@ def queue_on(device: Device) -> Iterator[tuple[Arena, Queue]]:
         with contextlib.closing(arena):
             with arena.reserve(Kind.QUEUE) as slot:
                 queue = slot.fill(device.open_queue())
-            yield arena, queue
+            yield SelfTest(device, arena, queue)
     except (Refusal, KernelFault, DeviceLost, Poisoned, OSError) as error:
         failures.append(error)
     if failures:

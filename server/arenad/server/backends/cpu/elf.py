@@ -10,7 +10,7 @@ from elftools.elf.enums import ENUM_E_MACHINE
 
 from arenad.server.backends.cpu.dwarf import read_functions
 from arenad.server.backends.cpu.elfimage import DYNAMIC, LOAD, THREAD_LOCAL, Image, check_layout, read_segments
-from arenad.server.backends.cpu.library import Library, name_kernels
+from arenad.server.backends.cpu.library import Library, name_kernels, refusing_damage
 from arenad.server.backends.guard.native import Feature
 from arenad.server.core.errors import InvalidArgument
 
@@ -46,12 +46,8 @@ _PRINTS = re.compile(r".*(printf|put[scw]|write|perror|psignal|stdout|stderr|cou
 def prepare_library(binary: bytes, machine: str, log: str = "", *, signatures: bool = True) -> Library:
     if not binary.startswith(b"\x7fELF"):
         raise InvalidArgument("the binary is not an ELF shared library. Build one for Linux with -shared -fPIC.")
-    try:
+    with refusing_damage():
         return _prepare(binary, machine, log, signatures)
-    except InvalidArgument:
-        raise
-    except Exception as error:  # There is no one error for a damaged file.
-        raise InvalidArgument(f"the binary is damaged or cut short ({error!r:.200}). Build it again.") from None
 
 
 def _prepare(binary: bytes, machine: str, log: str, signatures: bool) -> Library:

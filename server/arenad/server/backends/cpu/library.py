@@ -1,11 +1,13 @@
 """A shared library, ready for the guard to load."""
 
+import contextlib
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from arenad.server.backends.cpu.dwarf import Function
 from arenad.server.backends.guard.native import Feature
+from arenad.server.core.errors import InvalidArgument
 from arenad.server.core.kernels import Signature
 
 
@@ -23,6 +25,17 @@ class Library:
     has_destructors: bool
     prints: bool
     pins_threads: bool
+
+
+@contextlib.contextmanager
+def refusing_damage() -> Iterator[None]:
+    """Neither format's reader has one error for a damaged file."""
+    try:
+        yield
+    except InvalidArgument:
+        raise
+    except Exception as error:
+        raise InvalidArgument(f"the binary is damaged or cut short ({error!r:.200}). Build it again.") from None
 
 
 def name_kernels(

@@ -9,7 +9,7 @@ import pefile
 from elftools.dwarf.dwarfinfo import DebugSectionDescriptor, DwarfConfig, DWARFInfo
 
 from arenad.server.backends.cpu.dwarf import read_functions
-from arenad.server.backends.cpu.library import Library, name_kernels
+from arenad.server.backends.cpu.library import Library, name_kernels, refusing_damage
 from arenad.server.backends.guard.native import Feature
 from arenad.server.core.errors import InvalidArgument
 
@@ -35,12 +35,8 @@ _STARTUP_EXPORTS = {"_CRT_INIT", "atexit", "DllMain", "DllMainCRTStartup"}
 def prepare_library(binary: bytes, machine: str, log: str = "", *, signatures: bool = True) -> Library:
     if not binary.startswith(b"MZ"):
         raise InvalidArgument("the binary is not a DLL, and this daemon runs on Windows. Build one for 64-bit Windows.")
-    try:
+    with refusing_damage():
         return _prepare(binary, machine, log, signatures)
-    except InvalidArgument:
-        raise
-    except Exception as error:  # pefile has no one error for a damaged file.
-        raise InvalidArgument(f"the binary is damaged or cut short ({error!r:.200}). Build it again.") from None
 
 
 def _prepare(binary: bytes, machine: str, log: str, signatures: bool) -> Library:

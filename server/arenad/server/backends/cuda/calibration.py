@@ -4,8 +4,7 @@ import contextlib
 import math
 import struct
 
-from arenad.server.backends.selftest import COMPILE_LIMIT, queue_on
-from arenad.server.core.arena import Kind
+from arenad.server.backends.selftest import COMPILE_LIMIT, self_test
 from arenad.server.core.device import Device
 from arenad.server.core.errors import Unavailable
 from arenad.server.core.kernels import Launch, NumberKind, NumberType, Scalar, Source
@@ -30,18 +29,15 @@ _WORST_SLOWDOWN = 8
 
 def measure_stretch(device: Device) -> float:
     """How many times its timeout a kernel must be given while it is screened. Raises `Unavailable`."""
-    with queue_on(device) as (arena, queue):
-        with arena.reserve(Kind.BUFFER) as slot:
-            out = slot.fill(queue.allocate(4 * _THREADS))
-        with arena.reserve(Kind.MODULE) as slot:
-            module = slot.fill(queue.load(device.compile(Source(_TIGHT_LOOP), COMPILE_LIMIT), arena))
+    with self_test(device) as test:
+        out, module = test.allocate(4 * _THREADS), test.compile(Source(_TIGHT_LOOP))
 
         def times(steps: int) -> tuple[float, float]:
             """Of the guarded build and the plain one."""
             count = Scalar(struct.pack("<I", steps), NumberType(NumberKind.UNSIGNED, 4))
             run = module.prepare(Launch(0, "count", grid=(1,), block=(_THREADS,)), [out, count], COMPILE_LIMIT)
             before = out.read(0, out.size)
-            screened = run.screen(arena, lambda _stretch: contextlib.nullcontext(), lambda _printed: None)
+            screened = run.screen(test.arena, lambda _stretch: contextlib.nullcontext(), lambda _printed: None)
             if screened.unguarded or out.read(0, out.size) != before:
                 raise Unavailable(f"its self-test failed: {screened.unguarded or 'screening changed a buffer'}.")
             return screened.seconds, run.execute(0, lambda _printed: None).seconds
