@@ -2,6 +2,10 @@
 
 The library copies a message's data at every level of nesting. Here a "head" is all that comes before the data, so the
 data is copied once. A head and its data are an ordinary message, and a peer needs none of this.
+
+A launch in a batch, as in benchmarks/beside_tvm.py, costs the client 8 us of CPU time this way, and 13 us through the
+library (upb, with the kernel's and the buffers' parts built once). With the daemon's share that is 51 us against 56:
+the library takes 1.10 times as long (quartiles 1.06 to 1.14, in two runs of 100 interleaved rounds).
 """
 
 from arenad.v1 import arenad_pb2 as pb

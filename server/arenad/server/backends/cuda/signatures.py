@@ -1,4 +1,14 @@
-"""Kernels' parameters. The built code has their sizes for certain, and the source often says the rest."""
+"""Kernels' parameters. The built code has their sizes for certain, and the source often says the rest.
+
+The source is read because the compiler's output does not tell what the checks need:
+
+- In PTX, `float *p`, `int *p` and `size_t n` can all be `.param .u64`, and no parameter keeps its name.
+- A mangled name has the types, but an `extern "C"` kernel, as most are, has none.
+- A probe such as `template <class T> __global__ void probe()`, instantiated with `decltype(kernel)`, has one. But the
+  kernels' names are known only after the build, so it takes a second run of NVRTC for each candidate: 22 ms even with
+  --fdevice-syntax-only, beside 35 ms to build a small kernel and 170 ms for examples/gemm (NVRTC 13.5). It too lacks
+  the parameters' names, which the errors quote.
+"""
 
 import re
 from collections import defaultdict
