@@ -231,6 +231,14 @@ def test_defines_headers_and_options_reach_the_compiler(session):
     assert (out.download(), module.kernels) == (124, ("k",))
 
 
+def test_source_as_bytes_is_utf_8(session):
+    source = "// café\n" + source_for(session.device, "K(k)(G int *out) { *out = 1; }")
+    assert session.compile(source.encode("utf-8-sig")).kernels == ("k",)
+    for encoding in ("latin-1", "utf-16"):
+        with pytest.raises(InvalidArgument, match="the source, line 1: this is not UTF-8"):
+            session.compile(source.encode(encoding))
+
+
 def test_changed_header_is_not_served_from_the_cache(session):
     out = session.alloc((), np.int32)
     for value in (1, 2):

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from arenad.server import system
 from arenad.server.backends.printing import KernelOutput
+from arenad.server.host.access.credentials import read_access
 from arenad.server.host.config.file import load_config
 from arenad.server.host.observing.logs import Logs
 from arenad.server.host.processes.daemon import Daemon
@@ -24,9 +25,7 @@ with run_folder(state_dir()) as folder:
     (folder / "lingering").mkdir()
     output = KernelOutput(system.NativeOutput().take)
     log = Logs(config.log).log
-    start = Start(
-        config, config.listen, os.environ["ARENAD_TOKEN"], "lingering", folder / "lingering", cache, History()
-    )
+    start = Start(config, config.listen, read_access(config), "lingering", folder / "lingering", cache, History())
     daemon = Daemon(start, output, log, print)
     log.info("serving", address=str(daemon.address))
     if signal.sigwait([signal.SIGUSR1, signal.SIGTERM]) == signal.SIGUSR1:

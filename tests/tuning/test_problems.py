@@ -75,13 +75,30 @@ def test_mistake_names_its_line_and_key(tmp_path, old, new, said):
         load_problem(write_problem(tmp_path, (old, new))).explore()
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_files_as_people_save_them_read_the_same(tmp_path, encoding):
     clean = load_problem(write_problem(tmp_path)).fingerprint()
     file = write_problem(tmp_path, ("0.001", "1e-3"), ("src/scale.c", ".\\src\\scale.c"), ("2 * a", "2*a"))
     for path in (file, tmp_path / "src/scale.c", tmp_path / "factor.h"):
-        path.write_bytes(path.read_text().replace("\n", "\r\n").encode(encoding))
+        path.write_bytes(path.read_text().replace("\n", "\r\n").encode(encoding if path == file else "utf-8-sig"))
     assert load_problem(file).fingerprint() == clean
+
+
+@pytest.mark.parametrize("name", ["src/scale.c", "factor.h"])
+@pytest.mark.parametrize(
+    ("saved", "line", "cause"),
+    [
+        ("\n// café".encode("latin-1"), 2, "Latin-1"),
+        ("int x;".encode("utf-16"), 1, "UTF-16"),
+        ("int x;".encode("utf-16-le"), 1, "UTF-16"),
+    ],
+    ids=["latin-1", "utf-16", "utf-16-unmarked"],
+)
+def test_source_that_is_not_utf_8_is_refused_with_its_line_and_the_cure(tmp_path, name, saved, line, cause):
+    file = write_problem(tmp_path)
+    (tmp_path / name).write_bytes(saved)
+    with pytest.raises(ProblemError, match=rf"{name.removeprefix('src/')}:{line}: .*{cause}.*Save it as UTF-8"):
+        load_problem(file)
 
 
 def test_values_are_numbers_or_words_and_never_yamls_guesses(tmp_path):

@@ -121,9 +121,8 @@ def test_quote_that_is_never_closed_names_its_line(tmp_path):
     [
         ('"a\xa0b\u2028c\x85"'.encode(), "a\xa0b\u2028c\x85".encode()),
         (b'R"(a  \r\n#include "k.c"\r\n)"', b'a  \n#include "k.c"\n'),
-        (b'"\xb5s1" /* \xe9 */', b"\xb5s1"),
     ],
-    ids=["rare spaces", "raw", "latin-1"],
+    ids=["rare spaces", "raw"],
 )
 def test_string_reaches_the_compiler_unaltered(daemon, tmp_path, literal, content):
     source = b'// \xe2\x80\xa8 no code\nextern "C"\xc2\xa0void k(int *out)'

@@ -49,6 +49,15 @@ def test_struct_and_half_arguments_arrive_and_are_checked(session):
         launch(session, module, "k", out, LocalMemory(16), np.float16(4))
 
 
+def test_source_tells_a_pointers_type_and_name_which_the_built_code_does_not(session, built):
+    """Why signatures.py reads the source. If the built code ever tells them apart, it can stop."""
+    sources = [f'extern "C" __global__ void k({kind} *out) {{ *out = 1; }}' for kind in ("float", "int")]
+    floats, ints = (re.search(r"\.entry[^)]*", build(source, built[0]).ptx)[0] for source in sources)
+    assert floats == ints and "out" not in floats
+    with pytest.raises(InvalidArgument, match=r"`float \* out`, but the buffer holds int32"):
+        launch(session, session.compile(sources[0]), "k", session.alloc((), np.int32))
+
+
 def test_source_that_declares_a_kernel_two_ways_is_not_guessed_at(session):
     source = """
     #if WIDE

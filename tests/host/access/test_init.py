@@ -215,6 +215,20 @@ def test_files_read_the_same_however_they_were_saved(instance, save):
     assert read() == before
 
 
+def test_text_round_a_certificate_may_be_in_any_encoding(instance):
+    cert, tls = instance.places.cert, load_config(instance.places.config).tls
+    before = read_certificates(tls)
+    cert.write_bytes("friendlyName: Zoë\n".encode("latin-1") + cert.read_bytes())
+    assert read_certificates(tls) == before
+
+
+def test_bundle_that_does_not_decode_names_the_cause(instance):
+    path = instance.places.bundle("client")
+    path.write_bytes(path.read_text().encode("utf-16-le"))
+    with pytest.raises(ValueError, match="UTF-16 with no byte order mark"):
+        Bundle.read(path)
+
+
 @pytest.mark.parametrize(
     ("content", "line", "words"),
     [
