@@ -23,7 +23,8 @@ def decode_document(data: bytes) -> str:
         text = Decoder(data).prefix(len(data) + 1).removesuffix("\0")  # It ends every text with one.
     except ReaderError as error:
         line = data.count(b"\n", 0, error.position) + 1
-        raise NotText(line, "the file is neither UTF-8 nor UTF-16; it may be in Windows-1252 or Latin-1") from None
+        cause = "the file is neither UTF-8 nor UTF-16 with a byte order mark; it may be in Windows-1252 or Latin-1"
+        raise NotText(line, cause) from None
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise NotText(line, "the file has NUL characters, as UTF-32 has, or UTF-16 with no byte order mark")
