@@ -25,6 +25,8 @@ jobs:
     steps:
       - run: apt-get update && apt-get install -y --no-install-recommends ca-certificates git make python3-venv
       - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0 # tests/compatibility takes the last release from the history
       - run: git config --global --add safe.directory "$GITHUB_WORKSPACE"
       - run: .ci/run
 
