@@ -20,7 +20,7 @@ from fixtures.needs import need_pocl  # noqa: E402
 if WINDOWS:
     # They import what only Linux has.
     collect_ignore = ["backends/cuda", "backends/guard/test_arm.py", "doubles", "frontends/tvm", "gpu_kit"]
-    collect_ignore += ["host/service/test_systemd.py"]
+    collect_ignore += ["examples/test_example_problems.py", "host/service/test_systemd.py"]
     ctypes.windll.kernel32.SetConsoleCtrlHandler(None, False)  # If we were told to ignore Ctrl-C, children would too.
     if sys.prefix != sys.base_prefix:
         os.environ["__PYVENV_LAUNCHER__"] = sys.executable
