@@ -1,5 +1,6 @@
 """`ok` means right: a sweep checks what a kernel starts from, what it leaves, and what it does when it is timed."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -45,6 +46,7 @@ def test_result_says_on_how_many_inputs_it_was_checked(daemon):
     own, constant = Candidate(args={1: X}), Candidate(defines={"AFTER": "out[i] = 2 * x[i]"})
     found = [(result.status, result.inputs) for result in sweep(daemon, Candidate(), own, constant, cases=cases)]
     assert found == [("ok", 3), ("ok", 2), ("wrong_answer", 0)]
+    assert sweep(daemon, cases=[Case(args={1: X}, expect={0: 2 * X})])[0].inputs == 1
     assert [sweep(daemon, expect=expect)[0].inputs for expect in ({0: 2 * X}, None)] == [1, 0]
 
 
@@ -77,6 +79,22 @@ def test_result_names_the_arguments_that_would_have_to_be_zeros(daemon):
     source = "void k(int *a, int *b, int *c) { *a = 1; *b += 1; *c += 1; }"
     (result,) = sweep(daemon, source=source, args=[Output(1, np.int32)] * 3, expect={0: 1, 1: 1, 2: 1})
     assert result.needs_zeros == (1, 2)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, ml_dtypes.float8_e5m2, np.float64])
+def test_unwritten_floats_do_not_pass_for_nan(daemon, dtype):
+    (result,) = sweep(daemon, source="void k(void *out) {}", args=[Output(3, dtype)], expect={0: np.nan})
+    assert "never wrote 3 elements" in result.message
+
+
+def test_case_whose_answer_cancels_has_the_tolerance_of_the_first(daemon):
+    source, args = "void k(float *out, float x) { *out = x + 0.01f; }", [Output(1, np.float32), np.float32(1000)]
+    cases = [Case(args={1: np.float32(1)}, expect={0: 1})]
+    assert sweep(daemon, source=source, args=args, expect={0: 1000}, cases=cases)[0].status == "ok"
+
+
+def test_changed_input_is_named_before_the_wrong_output_that_it_causes(daemon):
+    assert "changed its input" in sweep(daemon, defines={"AFTER": "static int n; x[i] += ++n == 9"})[0].message
 
 
 def test_unwritten_booleans_do_not_pass_for_true(daemon):

@@ -1,6 +1,7 @@
 """What `arenad tune` checks of a problem file's kernels, with a reference and without."""
 
 import contextlib
+import dataclasses
 import json
 import subprocess
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from arenad.client import Sweeper
 from arenad.tuning import JournalError, ProblemError, TuningFailed, tune
 from arenad.tuning.problems.problemfile import load_problem
 from arenad.tuning.search.journal import Journal
@@ -140,11 +142,65 @@ def test_winner_is_checked_again_when_a_declaration_is_taken_back(run):
         run([1])
 
 
-@pytest.mark.parametrize("kinds", [[5, 0, 1], [9, 10, 11, 2, 3, 4, 5, 0, 1, 6]])
-def test_with_no_reference_what_disagrees_with_most_is_wrong(run, kinds):
-    result = run(kinds, NO_REFERENCE)
-    assert right(result) == [kind for kind in (0, 1, 6) if kind in kinds] and result.winner.inputs == 2
-    assert "It was compared with the answer that" in result.trials[0].message
+def test_with_no_reference_what_disagrees_with_most_is_wrong(run):
+    result = run([5, 9, 0, 1, 6], NO_REFERENCE, ("room: {", "room: {scratch: true, "))
+    assert right(result) == [0, 6] and result.winner.inputs == 2
+    assert "It was compared with the answer that 3 of 5" in result.trials[0].message
+    assert "right only from zeros" in result.trials[3].message
+
+
+def test_with_no_reference_kernels_may_count_on_zeros_if_most_do(run):
+    assert right(run([1], NO_REFERENCE, copies=3)) == [1]
+
+
+@pytest.mark.parametrize(
+    ("kinds", "words"),
+    [([9, 10, 11, 0, 1], "3 of 5 configurations change no array"), ([9, 10, 0, 5, 4], "at most 2 of 5")],
+)
+def test_with_no_reference_neither_doing_nothing_nor_a_minority_wins(run, kinds, words):
+    with pytest.raises(TuningFailed, match=words):
+        run(kinds, NO_REFERENCE)
+
+
+def tune_source(daemon, tmp_path, body, parameters, arguments, more="", **options):
+    (tmp_path / "k.c").write_text(f"void k(int *out, int *x) {{\n{body}\n}}")
+    head = f"kernel: {{file: k.c, name: k}}\nparameters: {{{parameters}}}\ntiming: {{max_samples: 2}}\n"
+    (tmp_path / "tune.yaml").write_text(f"{head}arguments: {{out: {{dtype: int32, shape: 1}}, x: {arguments}}}\n{more}")
+    return tune(tmp_path / "tune.yaml", daemon.client, out=tmp_path / "out", **options)
+
+
+def test_with_no_reference_an_answer_of_zero_can_be_the_majoritys(daemon, tmp_path):
+    result = tune_source(daemon, tmp_path, "*out = KIND == 0;", "KIND: range(4)", "{dtype: int32, shape: 1}")
+    assert right(result) == [1, 2, 3]
+
+
+def test_vote_is_held_after_the_search_where_too_few_of_a_sample_run(daemon, tmp_path):
+    body, more = "#if KIND > 2\n#error\n#endif\n*out = KIND ? 1 : 2;", "search: {strategy: exhaustive, budget: 3}"
+    result = tune_source(daemon, tmp_path, body, "KIND: range(5000)", "{dtype: int32, shape: 1}", more)
+    assert {trial.configuration["KIND"]: trial.status for trial in result.confirmations} == {
+        0: "wrong_answer",
+        1: "ok",
+        2: "ok",
+    }
+
+
+def test_second_input_has_another_answer_even_for_a_large_reduction(daemon, tmp_path):
+    body = "*out = KIND * 99; for (int i = 0; i < 99999; i++) if (x[i] > *out) *out = x[i];"
+    arguments, more = "{dtype: int32, shape: 99999, fill: random}", "reference: {answers: {out: max(x)}}"
+    assert right(tune_source(daemon, tmp_path, body, "KIND: [0, 1]", arguments, more)) == [0]
+
+
+def test_fault_of_the_machine_does_not_decide_the_vote(run, monkeypatch):
+    real = Sweeper.run
+
+    def failing(self, candidates, **options):
+        for result in real(self, candidates, **options):
+            unlucky = result.candidate.tag["KIND"] != 5
+            yield dataclasses.replace(result, status="error", message="the disk is full.") if unlucky else result
+
+    monkeypatch.setattr(Sweeper, "run", failing)
+    with pytest.raises(TuningFailed, match=r"cannot be compared\. One gave error: the disk is full"):
+        run([5, 0, 1], NO_REFERENCE)
 
 
 def test_with_no_reference_a_large_space_is_sampled(run):

@@ -143,6 +143,13 @@ class SweepSpec:
                 f"argument {unchecked[0]} is an Output with no answer. Give it one in `expect`, or make it a Scratch."
             )
 
+    @property
+    def revision(self) -> int:
+        """The least that a daemon must have."""
+        begin = self._begin
+        checks_inputs = begin.expectations and self.given.get("check_inputs", True)
+        return 1 if begin.undefined or begin.cases or checks_inputs else 0
+
     def commands(self, best_ms: float) -> Iterator[Sized]:
         """Those that upload the arrays. A buffer starts as zeros, so zeros are not sent."""
         self._begin.best_ms = best_ms
@@ -245,7 +252,14 @@ class SweepSpec:
         if not case.args:
             raise InvalidArgument("a case has no `args`, so its inputs are the sweep's own. Give it others.")
         arguments = {index: self._other_input(index, value) for index, value in case.args.items()}
-        return pb.Case(arguments=arguments, expectations=self._expectations("a case", case.expect))
+        expectations, usual = (
+            self._expectations("a case", case.expect),
+            {e.argument: e for e in self._begin.expectations},
+        )
+        for expectation in expectations:  # An answer that happens to cancel has the rounding error of a usual one.
+            for field, usual_field in zip(expectation.fields, usual[expectation.argument].fields, strict=True):
+                field.atol = max(field.atol, usual_field.atol)
+        return pb.Case(arguments=arguments, expectations=expectations)
 
     def _other_input(self, index: int, value: object) -> pb.Argument:
         if not 0 <= index < len(self._arguments):

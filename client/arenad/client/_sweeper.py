@@ -237,6 +237,11 @@ class Sweeper:
         link = self._open_link()
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(link.close)
+            if link.opened.revision < self._spec.revision:
+                raise InvalidArgument(
+                    f"the daemon at {self._connection.address} is of an older release, which would let faulty kernels "
+                    "pass this sweep's checks. Upgrade arenad on its machine."
+                )
             with link.batch():
                 link.submit_lazily(lambda _later: self._spec.commands(self._best_ms))
                 link.submit(self._spec.begin())

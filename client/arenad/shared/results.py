@@ -81,7 +81,7 @@ class Result:
     checked: bool = False
     """Whether its answer was compared."""
     inputs: int = 0
-    """If it is "ok": on how many sets of inputs it was right. On only 1, a kernel that replays its answer passes."""
+    """If it is "ok": on how many inputs with different answers each output was right. On 1, a replay would pass."""
     needs_zeros: tuple[int, ...] = ()
     """With "wrong_answer": it would be right if these arguments, by index, started as zeros."""
     resources: Resources | None = None

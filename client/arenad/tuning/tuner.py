@@ -8,7 +8,8 @@ import os
 import re
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Self
 
@@ -70,14 +71,14 @@ class Tuner:
     def run(self, client: Client, wanted: str | None, progress: Callable[[Progress], object] | None) -> Run:
         device = choose_device(client, self.problem.language, wanted)
         self._journal.begin(device)
-        self.problem = with_reference(client, device, self.problem, self.space)
         origin = Origin.of(client.address, device) if self._journal.of_fleet else None
-
-        def work() -> Generator[Progress, None, None]:
-            with contextlib.closing(DeviceEvaluator(client, device, self.problem, origin)) as evaluator:
-                yield from self._work(evaluator, self._start(device), origin.group if origin else "")
-
-        return self._see_through(work(), lambda _: device, progress)
+        work = self._work(
+            self._start(device),
+            origin.group if origin else "",
+            lambda running: with_reference(client, device, self.problem, self.space, running),
+            lambda: contextlib.closing(DeviceEvaluator(client, device, self.problem, origin)),
+        )
+        return self._see_through(work, lambda _: device, progress)
 
     def run_fleet(self, fleet: Fleet, wanted: str | None, progress: Callable[[Progress], object] | None) -> Run:
         finder = DeviceFinder(fleet.members, self.problem.language, wanted, fleet.warn)
@@ -86,24 +87,25 @@ class Tuner:
             with first.member.connect() as client:
                 return self.run(client, first.device.id, progress)
         self._journal.begin(first.device, fleet=True)
-        if self.problem.lacks_reference:
-            with first.member.connect() as client:
-                self.problem = with_reference(client, first.device, self.problem, self.space)
         origins = tuple(placement.origin for placement in finder.placements)
         start = dataclasses.replace(self._start(first.device), fleet=origins)
 
-        def work() -> Generator[Progress, None, None]:
+        def vote(running: Sequence[Configuration] | None) -> Problem:
+            with first.member.connect() as client:
+                return with_reference(client, first.device, self.problem, self.space, running)
+
+        @contextlib.contextmanager
+        def evaluating() -> Iterator[Evaluator]:
             with fleet.evaluator(finder, self.problem, _AHEAD[self.strategy == "optuna"]) as evaluator:
                 if start.total:
                     evaluator.expect(start.total - start.done)
-                yield from self._work(evaluator, start, first.origin.group, evaluator.favour)
+                yield evaluator
 
         def device_of(winner: Trial | None) -> Device:
-            return next(
-                (placement for placement in finder.placements if winner and placement.origin == winner.origin), first
-            ).device
+            return next((each for each in finder.placements if winner and each.origin == winner.origin), first).device
 
-        return self._see_through(work(), device_of, progress)
+        with contextlib.closing(finder):
+            return self._see_through(self._work(start, first.origin.group, vote, evaluating), device_of, progress)
 
     def _see_through(
         self,
@@ -146,11 +148,27 @@ class Tuner:
 
     def _work(
         self,
-        evaluator: Evaluator,
         state: Progress,
         leading: str,
-        favour: Callable[[Collection[str]], None] | None = None,
-    ) -> Iterator[Progress]:
+        vote: Callable[[Sequence[Configuration] | None], Problem],
+        evaluating: Callable[[], AbstractContextManager[Evaluator]],
+    ) -> Generator[Progress, None, None]:
+        """The search, and then the finals. A vote that could not be held before the search is held among its finds."""
+        if self.problem.lacks_reference:
+            self.problem = vote(None)
+        with contextlib.ExitStack() as stack:
+            evaluator = stack.enter_context(evaluating())
+            state = yield from self._run_search(evaluator, state, leading)
+            running = [trial.configuration for trial in self._journal.trials.values() if worked(trial)]
+            if self.problem.lacks_reference and not (voted := vote(running)).lacks_reference:
+                stack.close()
+                self.problem = voted
+                evaluator = stack.enter_context(evaluating())
+            evaluator.favour(rankings(self._journal.trials.values()).keys())
+            for trial in confirm(self._journal, evaluator):
+                yield dataclasses.replace(state, stage="confirm", latest=trial)
+
+    def _run_search(self, evaluator: Evaluator, state: Progress, leading: str) -> Generator[Progress, None, Progress]:
         """The strategy is told the times of the `leading` group only, since it ranks all that it is told."""
         journal = self._journal
 
@@ -168,10 +186,7 @@ class Tuner:
                 best[trial.group] = trial
             shown = best.get(trial.group, state.best)
             yield (state := dataclasses.replace(state, stage="search", done=done, best=shown, latest=trial))
-        if favour:
-            favour(best.keys())
-        for trial in confirm(journal, evaluator):
-            yield dataclasses.replace(state, stage="confirm", latest=trial)
+        return state
 
     def _search_results(self, evaluator: Evaluator, done: int) -> Iterator[tuple[Trial, int]]:
         """Each with the count of configurations so far. What the machine failed at gets a second try at the end."""
@@ -236,11 +251,11 @@ def _why_none(run: Run, problem: Problem) -> str:
     for status, count in Counter(trial.status for trial in final).most_common():
         example = next(trial for trial in final if trial.status == status)
         lines.append(f"  {count} like {describe(example.configuration)}, with {explain(example)}")
-    poisoned = [data.name for data in problem.arrays.values() if data.undefined]
+    poisoned = [data.name for data in problem.arrays.values() if data.undefined and data.array.dtype.kind in "iu"]
     if from_zeros := [trial for trial in final if trial.needs_zeros]:
         lines.append(zeros_remedy(from_zeros, problem.names))
-    elif poisoned and all(trial.status in ("crash", "timeout") for trial in final):
+    elif poisoned and all(trial.status == "crash" for trial in final):
         lines.append(
-            f"`{poisoned[0]}` has no `fill`, so it starts as poison. If kernels count on zeros, add `fill: 0`."
+            f"`{poisoned[0]}` has no `fill`, so it starts as poison. If kernels use it as a counter, add `fill: 0`."
         )
     return "\n".join(lines)

@@ -215,8 +215,11 @@ class Opened(google.protobuf.message.Message):
 
     ID_FIELD_NUMBER: builtins.int
     LAUNCH_TIMEOUT_FIELD_NUMBER: builtins.int
+    REVISION_FIELD_NUMBER: builtins.int
     launch_timeout: builtins.float
     """The timeout of a launch that names none. Absent if there is no limit."""
+    revision: builtins.int
+    """1 if sweeps have undefined arrays, cases and `unchanged`. An older daemon says 0, and ignores those fields."""
     @property
     def id(self) -> global___SessionId: ...
     def __init__(
@@ -224,9 +227,10 @@ class Opened(google.protobuf.message.Message):
         *,
         id: global___SessionId | None = ...,
         launch_timeout: builtins.float | None = ...,
+        revision: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_launch_timeout", b"_launch_timeout", "id", b"id", "launch_timeout", b"launch_timeout"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_launch_timeout", b"_launch_timeout", "id", b"id", "launch_timeout", b"launch_timeout"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_launch_timeout", b"_launch_timeout", "id", b"id", "launch_timeout", b"launch_timeout", "revision", b"revision"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_launch_timeout", b"_launch_timeout"]) -> typing.Literal["launch_timeout"] | None: ...
 
 global___Opened = Opened

@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from datetime import UTC, datetime
 from typing import Any, Protocol
 
@@ -25,6 +25,10 @@ class Evaluator(Protocol):
         A `final` run is one round of the finals.
         """
 
+    def favour(self, groups: Collection[str]) -> None:
+        """The device for the finals is to be of one of these, if there is a choice."""
+        return
+
 
 def choose_device(client: Client, language: str, wanted: str | None) -> Device:
     """A GPU if there is one."""
@@ -38,7 +42,7 @@ def choose_device(client: Client, language: str, wanted: str | None) -> Device:
     raise TuningFailed(f"the daemon has no device for {language}. Its devices: {offered}. `arenad status` says why.")
 
 
-class DeviceEvaluator:
+class DeviceEvaluator(Evaluator):
     """One device of one daemon, which keeps the problem's arrays until this is closed."""
 
     def __init__(

@@ -21,7 +21,7 @@ Arrays = Mapping[int, Array]
 
 
 class ReferenceFailed(TuningFailed):
-    """The kernel that was to give the answers gave none."""
+    """The kernel that was to give the answers gave none, through its own fault."""
 
 
 class Sweeps:
@@ -48,12 +48,12 @@ class Sweeps:
                 return self._open(problem.launch, args, expect=expect, cases=cases)
         return self._open(problem.launch, args, expect=expect)
 
-    def expecting_no_change(self) -> Sweeper:
-        """One in which a configuration is `wrong_answer` if it writes anything but scratch."""
-        arrays = {index: data.array for index, data in self._problem.arrays.items() if not data.scratch}
-        # The others are inputs, which are checked with no second copy.
-        expect = {i: array for i, array in arrays.items() if _is_zeros(array) or i == min(arrays)}
-        return self._open(self._problem.launch, self._arguments({}), expect=expect, rtol=0, atol=0)
+    def unchecked(self) -> Sweeper:
+        return self._open(self._problem.launch, self._arguments({}))
+
+    def changed_by_reference(self) -> list[int]:
+        assert self._problem.reference
+        return self._changed(self._download(self._problem.reference, {}))
 
     def _other_answers(self, expect: Arrays) -> Arrays:
         problem = self._problem
@@ -64,24 +64,28 @@ class Sweeps:
         return {index: data.other for index, data in problem.answers.items() if data.other is not None}
 
     def _run_reference(self, reference: ReferenceKernel) -> Arrays:
-        arrays = self._problem.arrays
-        wanted = reference.outputs or tuple(index for index, data in arrays.items() if not data.scratch)
-        after = self._download(reference, {}, wanted)
-        changed = [index for index in wanted if after[index].tobytes() != arrays[index].array.tobytes()]
+        changed = self._changed(after := self._download(reference, {}))
+        if not reference.outputs:  # The others are inputs, which are checked with no second copy.
+            return {i: array for i, array in after.items() if i in changed or _is_zeros(array)} or after
         if not changed:
             raise ReferenceFailed(
-                f"{reference.label} changed none of {'`outputs`' if reference.outputs else 'its arrays'}, so a kernel "
-                "that does nothing would pass. Name the arrays that it writes, and fill its inputs."
+                f"{reference.label} changed none of `outputs`, so a kernel that does nothing would pass. "
+                "Name the arrays that it writes, and fill its inputs."
             )
-        return {i: array for i, array in after.items() if reference.outputs or i in changed or _is_zeros(array)}
+        return after
 
-    def _download(self, reference: ReferenceKernel, others: Arrays, wanted: tuple[int, ...]) -> Arrays:
+    def _changed(self, after: Arrays) -> list[int]:
+        return [i for i, array in after.items() if array.tobytes() != self._problem.arrays[i].array.tobytes()]
+
+    def _download(self, reference: ReferenceKernel, others: Arrays, wanted: tuple[int, ...] = ()) -> Arrays:
         """It is trusted, so its outputs start as zeros."""
-        candidate = self._problem.candidate(reference.configuration, reference.launch)
+        problem = self._problem
+        wanted = wanted or reference.outputs or tuple(i for i, data in problem.arrays.items() if not data.scratch)
         with self._open(reference.launch, self._arguments(others), download=wanted, timed=False) as sweeper:
-            (result,) = sweeper.run([candidate])
+            (result,) = sweeper.run([problem.candidate(reference.configuration, reference.launch)])
         if result.status != "ok":
-            raise ReferenceFailed(f"{reference.label} gave {explain(result)}")
+            failure = TuningFailed if result.status == "error" else ReferenceFailed
+            raise failure(f"{reference.label} gave {explain(result)}")
         return result.downloads
 
     def _arguments(self, others: Arrays) -> dict[int, SweepArgument]:

@@ -42,7 +42,6 @@ class Fleet:
     @contextlib.contextmanager
     def evaluator(self, finder: DeviceFinder, problem: Problem, ahead: int) -> Iterator[FleetEvaluator]:
         with (
-            contextlib.closing(finder),
             running_ray(self.ray, len(finder.placements), problem.data_bytes) as ray,
             contextlib.closing(FleetEvaluator(ray, finder, problem, self.warn, ahead, self.patience)) as evaluator,
         ):

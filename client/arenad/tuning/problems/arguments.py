@@ -27,6 +27,8 @@ class Data:
     other: Array | None = None
     """What it holds in a second set of inputs, or as their answer. None unless it comes from a random fill."""
     name: str = ""
+    unfilled: bool = False
+    """Whether the file leaves its contents unsaid, and no answer reads them."""
     undefined: bool = False
     """Whether candidates find poison in it. Expressions and a reference kernel find zeros."""
     scratch: bool = False
@@ -94,7 +96,7 @@ def randomize(place: Field, dtype: Dtype, shape: Sequence[int], seed: int, norma
     rng = np.random.default_rng(seed)
     with _blaming(place):
         check_size(shape, max(dtype.itemsize, 4))
-        first, other = (_draw(rng, dtype, shape, normal) for _ in range(2))
+        first, other = _draw(rng, dtype, shape, normal), _narrowed(_draw(rng, dtype, shape, normal), normal)
     return Data(first, f"{'normal' if normal else 'random'} {seed}", other)
 
 
@@ -107,6 +109,14 @@ def _draw(rng: np.random.Generator, dtype: Dtype, shape: Sequence[int], normal: 
     real: Any = np.float64 if dtype in (np.float64, np.complex128) else np.float32
     array: Array = draw(shape, real) + 1j * draw(shape, real) if dtype.kind == "c" else draw(shape, real)
     return array.astype(dtype, copy=False)
+
+
+def _narrowed(array: Array, normal: bool) -> Array:
+    """Into a part of the same range. Two large arrays of one distribution have nearly the same sum and max."""
+    if array.dtype.kind == "b":
+        return array & np.roll(array, 1)
+    narrowed: Array = array // 2 + 10 if array.dtype.kind in "iu" else array / 2 + (0 if normal else 0.125)
+    return narrowed.astype(array.dtype, copy=False)
 
 
 def compute(

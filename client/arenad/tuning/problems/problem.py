@@ -149,7 +149,7 @@ class Problem:
 
     def rules(self) -> str:
         """A hash of what bears on whether a kernel is right, and not on its time. A journal outlives a change of it."""
-        return _hash([[(data.undefined, data.scratch) for data in self.arrays.values()], self.unchecked, self.default])[
+        return _hash([[(data.unfilled, data.scratch) for data in self.arrays.values()], self.unchecked, self.default])[
             :8
         ]
 

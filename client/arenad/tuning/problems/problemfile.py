@@ -148,8 +148,8 @@ class _Reader:
     def _with_outputs(self, outputs: Collection[int]) -> list[Argument]:
         """What the file does not declare of an output, or of scratch, is undefined."""
         return [
-            dataclasses.replace(given, undefined=True)
-            if isinstance(given, Data) and given.name in self._unfilled and (given.scratch or index in outputs)
+            dataclasses.replace(given, unfilled=True, undefined=given.scratch or index in outputs)
+            if isinstance(given, Data) and given.name in self._unfilled
             else given
             for index, given in enumerate(self._arguments.values())
         ]

@@ -31,7 +31,7 @@ def cautions(run: Run) -> Iterator[str]:
         yield zeros_remedy(from_zeros, run.argument_names)
     statuses = [trial.status for trial in latest]
     if run.basis and (wrong := statuses.count("wrong_answer")) > statuses.count("ok"):
-        yield f"Most configurations, {wrong:,}, give another answer than it does. Give the problem a `reference`."
+        yield f"Most configurations, {wrong:,}, give another answer than it does. Give the problem its right answers."
 
 
 def zeros_remedy(from_zeros: Sequence[Trial], arguments: Sequence[str]) -> str:

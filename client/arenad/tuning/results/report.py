@@ -111,7 +111,7 @@ def _winner(run: Run, entries: Sequence[Entry], ranking: Ranking, group: str) ->
     typical = statistics.median(other.median_ms for _, other in ranking)
     failed = sum(entry.trial.status != "ok" for entry in entries)
     remarks = [
-        f"Median of {len(measured.samples_ms):,}, with a 95% interval of {_interval(measured)}.",
+        f"Median of {len(measured.samples_ms):,}, with the 95% interval {_interval(measured)}.",
         "Timed again after the search." if leader.confirmed else "Not timed a second time.",
         f"Its answer was {check_of(run, leader.second if leader.confirmed and leader.second else leader.trial)}.",
     ]
@@ -255,7 +255,7 @@ def _section(anchor: str, title: str, note: str, *content: Child) -> Element:
 
 
 def _interval(measured: Measured) -> str:
-    return " to ".join(map(format_time, measured.interval_ms))
+    return " to ".join(map(format_time, measured.interval_ms)) if len(measured.samples_ms) > 5 else "unknown"
 
 
 def _part(most: int, count: int, what: str) -> str:

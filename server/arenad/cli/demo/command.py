@@ -80,4 +80,4 @@ def _rank(results: list[SweepResult], problem: MatrixProduct, console: Console) 
 
 
 def _interval(timing: Timing) -> str:
-    return " to ".join(f"{end:.3f}" for end in timing.interval_ms)
+    return " to ".join(f"{end:.3f}" for end in timing.interval_ms) if len(timing.samples_ms) > 5 else ""

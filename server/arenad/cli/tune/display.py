@@ -112,7 +112,7 @@ class Display:
         if problem.basis:
             self._say(f"Answers are checked against {problem.basis}.")
         elif problem.lacks_reference:
-            self._say("None of those that were compared runs and writes to an array, so no answer is checked.")
+            self._say("Too few of them run and write to an array. Those that the search finds are compared at its end.")
         elif not (problem.answers or problem.reference):
             self._say("The problem has no reference, so no answer is checked.")
         if state.done:

@@ -27,6 +27,7 @@ class Case:
 
     arguments: Mapping[int, Argument]  # by index, in place of the candidate's
     expectations: tuple[Expectation, ...]
+    telling: frozenset[int] = frozenset()  # the outputs, by index, for which the first answer would be wrong here
 
 
 @dataclass(frozen=True)

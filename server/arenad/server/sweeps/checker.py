@@ -15,12 +15,15 @@ from arenad.server.sweeps.candidates import Candidate, Case, Plan
 
 # Any one poison is some kernel's right answer, or is ignored by its `min` or `max`, so the runs have different ones.
 FIRST_POISON = b"\xff"  # NaN as a float, and -1 as an integer
-TIMED_POISON = b"\x7f"  # huge
-LAST_POISON = b"\xfe"  # hugely negative
+TIMED_POISON = b"\x7b"  # huge, and finite in every format
+LAST_POISON = b"\xfb"  # hugely negative
 # Adding to poison leaves it as it was. Adding to this small number shows.
 _PROBE = b"\x3c"
 # A timed run is checked if it takes less than this share of the fastest checked one's time. Skipped work shows so.
 _SUSPECT = 0.7
+# Outputs this small cost next to nothing to check, so they are after each of the first few runs.
+_SMALL_BYTES = 64 << 10
+_FIRST_RUNS = 5
 
 
 @dataclass(frozen=True)
@@ -61,24 +64,27 @@ class Checker:
 
     def check(self) -> None:
         """Of the latest run. Raises `WrongAnswer`."""
-        run, arrays = self._latest, self._arrays
-        if difference := self._difference(run, arrays.read):
+        run = self._latest
+        if difference := self._difference(run, self._arrays.read):
             raise WrongAnswer(run, difference)
-        for index in self._inputs:
-            if not arrays.holds(handle := arrays.handle_of(index), run.start[handle]):
-                raise WrongAnswer(run, index)
+        if (changed := self._changed_input(run)) is not None:
+            raise WrongAnswer(run, changed)
 
     def after_timed_run(self, start: Start | None, seconds: float) -> None:
         """In the device's turn. With no `start`, the run began from whatever the one before left."""
         self._latest = run = _Run(self._latest.number + 1, self.first, start or {})
-        if start is not None and seconds < self._fastest_checked * _SUSPECT:
-            self._fastest_checked = seconds
+        if start is None:
+            return
+        if seconds < self._fastest_checked * _SUSPECT or (run.number <= _FIRST_RUNS and self._outputs_are_small()):
+            self._fastest_checked = min(self._fastest_checked, seconds)
             if difference := self._difference(run, self._session.peek):
                 raise WrongAnswer(run, difference)
 
     def explain(self, wrong: WrongAnswer) -> tuple[str, tuple[int, ...]]:
         """What the kernel did, and the arguments that it needs to start as zeros. This may run it a few more times."""
         run, fault = wrong.run, wrong.fault
+        if isinstance(fault, Difference) and (changed := self._changed_input(run)) is not None:
+            fault = changed  # That may be why its output is wrong.
         if isinstance(fault, int):
             when = f" by run {run.number}" if run.number > 1 else ""
             return f"the kernel changed its input {self._name(fault)}{when}. If it may, mark that as scratch.", ()
@@ -101,6 +107,14 @@ class Checker:
             return (f"the kernel {self._unwritten(fault)}." if fault.untouched else self._mismatch(fault)), ()
         what = f"it {self._unwritten(fault)}." if fault.untouched else self._mismatch(fault)
         return f"the kernel was right at first and wrong on run {run.number}{', with other inputs' * other}: {what}", ()
+
+    def _changed_input(self, run: _Run) -> int | None:
+        handles = {index: self._arrays.handle_of(index) for index in self._inputs}
+        return next((index for index, h in handles.items() if not self._arrays.holds(h, run.start[h])), None)
+
+    def _outputs_are_small(self) -> bool:
+        arrays = self._arrays
+        return sum(arrays.size(arrays.handle_of(each.argument)) for each in self.first.expectations) <= _SMALL_BYTES
 
     def _needs_zeros(self, failed: _Run) -> tuple[int, ...]:
         case, undefined = failed.case, self._arrays.undefined

@@ -43,7 +43,8 @@ class CandidateSteps:
             message, needs_zeros = checker.explain(wrong)
             self.verdict = replace(self.verdict, status=Status.WRONG_ANSWER, message=message, needs_zeros=needs_zeros)
         else:
-            inputs = 1 + len(self._candidate.cases) if self._plan.expectations else 0
+            outputs, cases = (each.argument for each in self._plan.expectations), self._candidate.cases
+            inputs = min((1 + sum(output in case.telling for case in cases) for output in outputs), default=0)
             self.verdict = replace(self.verdict, status=Status.OK, timing=timing, cut_short=cut_short, inputs=inputs)
         self.verdict = replace(self.verdict, checked=bool(self._plan.expectations))
 

@@ -18,8 +18,9 @@ from arenad.server.core.errors import DeviceLost, LaunchError, NoRoom, Refusal, 
 from arenad.server.core.kernels import BufferArgument
 from arenad.server.core.scopes import Activity
 from arenad.server.core.session import Session
+from arenad.server.sweeps.answers import Expectation, find_difference
 from arenad.server.sweeps.builder import CandidateBuilder
-from arenad.server.sweeps.candidates import Candidate, Plan, Status, Verdict
+from arenad.server.sweeps.candidates import Candidate, Case, Plan, Status, Verdict
 from arenad.server.sweeps.steps import CandidateSteps
 from arenad.shared.blame import MOST_ATTEMPTS, Blame, blame
 
@@ -45,7 +46,7 @@ class Sweep:
         self._depth = 2 * workers
         # A worker takes a second or two to load its compiler, and one with no core of its own never earns that back.
         threads = min(workers, max(2, os.cpu_count() or workers))
-        with session.lifecycle.command():
+        with session.lifecycle.command("beginning a sweep", session.arena.holdings().buffer_bytes):
             check_source(plan.source, session.limits.source_size)
             check_dialect(plan.source, session.device.info)
             expectations = [*plan.expectations, *(each for case in plan.cases for each in case.expectations)]
@@ -53,6 +54,7 @@ class Sweep:
             session.check_room_for_copies([*others, *(e.answer for e in expectations)], sum(plan.undefined.values()))
             for expectation in expectations:
                 expectation.check(session.host_array(expectation.answer).size)
+            self.plan = replace(plan, cases=tuple(replace(case, telling=self._telling(case)) for case in plan.cases))
             seconds = shorter("the compile timeout", plan.compile_timeout, session.timeouts.compile)
             with session.arena.reserve(Kind.WORK) as slot:
                 self._builder = slot.fill(CandidateBuilder(session, threads, seconds))
@@ -76,6 +78,15 @@ class Sweep:
                 if verdict.timing:
                     self._best = min(self._best, verdict.timing.median_ms / 1e3)
                 yield verdict
+
+    def _telling(self, case: Case) -> frozenset[int]:
+        first = {each.argument: self._session.host_array(each.answer) for each in self.plan.expectations}
+
+        def differs(expectation: Expectation) -> bool:
+            usual, other = first.get(expectation.argument), self._session.host_array(expectation.answer)
+            return bool(usual and usual.size == other.size and find_difference(expectation, other, usual.read, None))
+
+        return frozenset(each.argument for each in case.expectations if differs(each))
 
     def _judge(self, candidate: Candidate, building: Future[tuple[Build, float]], command: Activity) -> Verdict | None:
         """None if the client has been told already."""

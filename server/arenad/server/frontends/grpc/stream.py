@@ -18,7 +18,7 @@ from arenad.server.frontends.grpc.batch import Batch
 from arenad.server.frontends.grpc.kept_streams import KEPT_SECONDS, KeptStreams
 from arenad.server.frontends.grpc.messages import write_ending, write_error
 from arenad.v1 import arenad_pb2 as pb
-from arenad.v1.conventions import MAX_COMMANDS
+from arenad.v1.conventions import MAX_COMMANDS, REVISION
 from arenad.v1.framing import split_write
 
 Ts = TypeVarTuple("Ts")
@@ -129,7 +129,8 @@ class SessionStream:
         if not self._context.is_active():  # `_disconnected` came too early to see the session.
             return
         identity = pb.SessionId(boot_id=boot_id, number=session.number)
-        self._send(pb.Reply(opened=pb.Opened(id=identity, launch_timeout=session.timeouts.launch), done=True))
+        opened = pb.Opened(id=identity, launch_timeout=session.timeouts.launch, revision=REVISION)
+        self._send(pb.Reply(opened=opened, done=True))
         in_batch = False
         for data in requests:
             request = self._run(data, batch)
