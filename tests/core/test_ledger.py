@@ -11,6 +11,7 @@ from arenad.server.core.ending import Reason
 from doubles.fake_device import KERNELS
 from doubles.world import DEVICES, FAILURES, KINDS, OWN_ENDINGS, World
 
+OUTSIDE_ENDINGS = [Reason.DISCONNECT, Reason.OPERATOR, Reason.DEVICE_RESET, Reason.SHUTDOWN, Reason.RESTART]
 picks = st.integers(0, 11)
 failures = st.none() | st.tuples(st.integers(0, 6), st.sampled_from(FAILURES))
 
@@ -108,10 +109,11 @@ class Ledger(RuleBasedStateMachine):
     def close(self, which, failure):
         self.act(failure, self.world.close, pick(self.ready(), which))
 
-    @rule(which=picks, failure=failures)
-    def disconnect(self, which, failure):
-        """Also of a session that has already ended."""
-        self.act(failure, self.world.disconnect, pick(self.world.clients, which))
+    @rule(which=picks, reasons=st.lists(st.sampled_from(OUTSIDE_ENDINGS), min_size=1, max_size=2), failure=failures)
+    def end(self, which, reasons, failure):
+        """Also a session that has already ended, or is still stopping. The first reason stands."""
+        for reason in reasons:
+            self.act(failure, self.world.end, pick(self.world.clients, which), reason)
 
     @invariant()
     def books_balance(self):
@@ -154,7 +156,7 @@ def live_through(world, reason):
     if reason is Reason.CLOSE:
         world.close(client)
     elif reason is Reason.DISCONNECT:
-        world.disconnect(client)
+        world.end(client, reason)
     elif reason is Reason.OPERATOR:
         client.reasons.add(reason)
         assert world.sessions.end(client.session.number, "over.", 20)

@@ -181,9 +181,9 @@ class World:
         client.reasons.add(Reason.CLOSE)
         self.command(client, client.session.lifecycle.close)
 
-    def disconnect(self, client):
-        client.reasons = client.reasons or {Reason.DISCONNECT}
-        client.session.lifecycle.end(Reason.DISCONNECT, "gone.")
+    def end(self, client, reason):
+        client.reasons = client.reasons or {reason}
+        client.session.lifecycle.end(reason, "from outside.")
         self.settle()
 
     def finish_kernel(self, device):
