@@ -97,6 +97,12 @@ def test_changed_input_is_named_before_the_wrong_output_that_it_causes(daemon):
     assert "changed its input" in sweep(daemon, defines={"AFTER": "static int n; x[i] += ++n == 9"})[0].message
 
 
+def test_kernel_that_adds_large_numbers_to_poison_is_not_said_to_write_nothing(daemon):
+    source = "void k(float *out) { *out += 1e6f; }"
+    (result,) = sweep(daemon, source=source, args=[Output(1, np.float32)], expect={0: 1e6})
+    assert result.message.startswith("the kernel uses argument 0 before it has written there")
+
+
 def test_unwritten_booleans_do_not_pass_for_true(daemon):
     (result,) = sweep(daemon, source="void k(char *out) {}", args=[Output(3, np.bool_)], expect={0: True})
     assert "never wrote 3 elements" in result.message

@@ -95,6 +95,8 @@ class Checker:
         probed = self._try(run.case, self._arrays.start(run.case, _PROBE)) if fault.untouched else None
         if probed and probed.untouched < probed.wrong:
             fault = probed
+        elif needs_zeros and not probed:  # It did write there, and the probe was lost in the tolerance.
+            fault = replace(fault, untouched=0)
         if needs_zeros:
             names = " and ".join(map(self._name, needs_zeros))
             did = (
