@@ -23,6 +23,9 @@ def test_suite_is_as_large_as_the_docs_say():
     assert (sum(len(family.faulty) for family in families), sum(len(family.right) for family in families)) == (44, 17)
 
 
+@pytest.mark.parametrize(
+    "device", ["cpu:0", pytest.param("opencl:0", marks=[pytest.mark.linux, pytest.mark.slow])], indirect=True
+)
 @pytest.mark.parametrize("family", FAMILIES.values(), ids=FAMILIES)
 def test_no_faulty_kernel_is_ok_and_no_right_one_is_refused(daemon, device, family):
     assert_judged_rightly(family, family.sweep(daemon.client, device))
