@@ -17,7 +17,7 @@ import numpy as np
 import pytest
 import yaml
 
-from arenad.client import QuotaExceeded
+from arenad.client import Candidate, InvalidArgument, QuotaExceeded
 from arenad.tuning.fleet.fleetfile import load_fleet
 from fixtures.harness import ROOT, TOKEN, WINDOWS, clean_environment
 from fixtures.instance import Instance
@@ -350,3 +350,12 @@ def test_run_that_the_old_client_began_is_finished_by_the_new(daemon, old, new, 
     assert "Best: MODE=0" in said and journal_of(tmp_path / "out")[:7] == begun
     statuses = Counter(entry["status"] for entry in journal_of(tmp_path / "out"))
     assert statuses == dict.fromkeys(("ok", "crash", "wrong_answer", "compile_error"), 3)
+
+
+def test_new_client_will_not_have_answers_checked_by_the_old_daemon(release, start_daemon, tmp_path):
+    path = os.pathsep.join(str(release.folder / root) for root in ("proto", "client", "server"))
+    sweep = start_daemon(state=tmp_path, env={"PYTHONPATH": path}).client.sweep
+    problem = "cpu:0", "void k(int *out) { *out = 7; }", "k", [np.zeros(1, np.int32)], [Candidate()]
+    assert [result.status for result in sweep(*problem)] == ["ok"]
+    with pytest.raises(InvalidArgument, match=r"older release.*Upgrade arenad on its machine"):
+        sweep(*problem, expect={0: 7})

@@ -52,14 +52,15 @@ def test_compiler_that_eats_memory_is_stopped(start_daemon):
 
 @pytest.mark.parametrize("victim", ["worker", "compiler"])
 @pytest.mark.linux
-def test_worker_or_compiler_that_dies_is_a_compile_error(start_daemon, stuck, victim):
+def test_worker_or_compiler_that_is_killed_fails_only_that_compile(start_daemon, stuck, victim):
     daemon = start_daemon()
     with daemon.client.session("cpu:0") as session, ThreadPoolExecutor() as pool:
         compiling = pool.submit(session.compile, stuck)
         compiler = wait_for(lambda: compilers(daemon), "the compiler")[0]
         family = [compiler, *wait_for(compiler.children, "the compiler's back end")]
         (compiler.parent() if victim == "worker" else compiler).kill()
-        assert isinstance(compiling.exception(), CompileError) and "SIGKILL" in str(compiling.exception())
+        assert isinstance(compiling.exception(), CompileError) == (victim == "compiler")
+        assert "SIGKILL" in str(compiling.exception())
         wait_for(lambda: all(map(is_gone, family)), "the compiler's processes to end")
         assert_session_works(session)
 

@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from arenad.client import ArenadError, Candidate, CompileError
-from fixtures.harness import ARENAD, MiB
+from fixtures.harness import ARENAD, MiB, is_gone, wait_for
 from fixtures.includes import value_of
 from fixtures.kernels import backend, geometry, launch, source_for
 
@@ -145,6 +145,16 @@ def test_compile_whose_folder_is_deleted_under_it_starts_again(start_daemon, tmp
             pipe.unlink()
             pipe.touch()
         assert compiling.result() == 3
+
+
+def test_worker_that_cannot_start_is_not_the_sources_fault(start_daemon, tmp_path):
+    daemon = start_daemon(env={"PYTHONPATH": tmp_path})
+    (tmp_path / "sitecustomize.py").write_text("import os\nos._exit(1)")
+    for child in daemon.process.children():
+        child.kill()
+        wait_for(lambda child=child: is_gone(child), "the idle worker's end")
+    with daemon.client.session("cpu:0") as session, machines_fault("exited with status 1 as it started"):
+        session.compile(unique("cpu:0"))
 
 
 def test_source_that_only_speaks_of_a_full_disk_is_still_to_blame(daemon, device):

@@ -42,6 +42,7 @@ class _Worker:
         except OSError:
             self.folder.rmdir()
             raise
+        self._has_started = False
         self.spent = False
         self.last_backend = ""
         self.idle_since = 0.0
@@ -55,13 +56,21 @@ class _Worker:
             raise
         except (EOFError, OSError):
             status = self._child.close()
-            lost = (_Suspect if was_used and is_crash(status) else Lost)(describe_exit(status))
-            raise diagnose(lost, self.folder) or lost from None
+            lost = (_Suspect if was_used else Lost)(describe_exit(status))
+            if fault := diagnose(lost, self.folder):
+                raise fault from None
+            if not is_crash(status):
+                raise MachineFault(
+                    f"a compile worker {lost} from outside, perhaps for lack of memory. Try again."
+                ) from None
+            if not self._has_started:
+                raise MachineFault(f"a compile worker {lost} as it started. Check arenad's installation.") from None
+            raise lost from None
 
     def _run(self, job: Job[object], seconds: float | None, memory: int | None, called_off: threading.Event) -> object:
         began = self._pauses.clock()
         self._child.channel.send(job)
-        while not self._child.channel.poll(_CHECK_EVERY):
+        while not self._has_answered():
             if called_off.is_set():
                 raise SessionEnded
             if seconds is not None and self._pauses.clock() - began > seconds:
@@ -74,6 +83,13 @@ class _Worker:
         if isinstance(result, MachineFault):
             raise MachineFault(str(result))
         return result
+
+    def _has_answered(self) -> bool:
+        """A worker's first message says only that it has started."""
+        if (ready := self._child.channel.poll(_CHECK_EVERY)) and not self._has_started:
+            self._has_started = self._child.channel.recv()
+            return False
+        return ready
 
     def is_usable(self) -> bool:
         return not self._child.has_exited() and self.folder.is_dir()

@@ -23,7 +23,10 @@ def main() -> None:
     crowded = False
     with contextlib.suppress(EOFError):
         for jobs in itertools.count(1):
-            result = _attempt(daemon.recv(), folder)
+            job = daemon.recv()  # which imports its back end
+            if jobs == 1:
+                daemon.send(True)
+            result = _attempt(job, folder)
             shutil.rmtree(folder, ignore_errors=True)  # Windows keeps a file that the loader or a scanner still holds.
             daemon.send((result, folder.exists() or jobs >= _MOST_JOBS or crowded))
             crowded = count_mappings() > _MOST_MAPPINGS  # after the answer, since it takes as long as a small job
