@@ -96,7 +96,7 @@ def pass_time(world, seconds):
 
 def eventually(world, condition, what):
     """The clock runs meanwhile, far faster than a real one."""
-    return wait_for(lambda: pass_time(world, 10) or condition(), what)
+    return wait_for(lambda: pass_time(world, 100) or condition(), what)
 
 
 def each_call_in_turn(inject):
@@ -158,7 +158,9 @@ def test_hung_opening_does_not_keep_its_place_until_the_daemon_is_full():
     start(world.sessions.open, DEVICES[0], "test", client)
     wait_for(lambda: world.driver.injected, "the call")
     pass_time(world, DRIVER_SECONDS)
-    assert world.restarts == ["in session 1, the device's driver hung for 30 s while the daemon was opening a session."]
+    assert world.restarts == [
+        "in session 1, the daemon hung for over 30 s while opening a session, perhaps in a driver."
+    ]
     assert "the daemon's restart releases" in eventually(world, lambda: client.told, "the answer")[0].message
     world.driver.go_on.set()
     world.sessions.stop()
@@ -184,7 +186,9 @@ def test_measurement_behind_a_hung_copy_can_be_ended_and_the_copy_costs_a_restar
     measuring.join(20)
     assert isinstance(measuring.error, SessionEnded) and "execute" not in world.driver.calls and not world.restarts
     pass_time(world, DRIVER_SECONDS + 1)
-    assert world.restarts == ["in session 1, the device's driver hung for 30 s while the daemon was filling a buffer."]
+    assert world.restarts == [
+        "in session 1, the daemon hung for over 30 s while filling a buffer, perhaps in a driver."
+    ]
     world.driver.go_on.set()
     world.sessions.stop()
 
@@ -204,6 +208,62 @@ def test_call_that_waits_behind_a_long_kernel_is_not_taken_for_hung():
     pass_time(world, DRIVER_SECONDS + 1)
     assert len(world.restarts) == 1
     world.driver.go_on.set()
+    world.sessions.stop()
+
+
+def test_call_that_hangs_is_found_though_other_sessions_keep_the_device_busy():
+    world = World()
+    (copier, copying, _), (_, running, launch) = (with_module(world, DEVICES[0]) for _ in range(2))
+    world.driver.hang(0)
+    start(copying.fill, min(copier.buffers), b"x")
+    wait_for(lambda: world.driver.injected, "the copy")
+    for _ in range(60):
+        run = start(running.launch, [replace(launch, kernel="hang")], [])
+        kernel = wait_for(lambda: world.devices[0].hanging, "the kernel")
+        pass_time(world, TIMEOUTS.launch - 1)
+        kernel.finish()
+        run.join(20)
+    assert len(world.restarts) == 1 and "filling a buffer" in world.restarts[0]
+    world.driver.go_on.set()
+    world.sessions.stop()
+
+
+def test_wait_that_cannot_be_stopped_keeps_an_ended_session_only_until_a_restart():
+    world, never = World(), threading.Event()
+    client = world.open(DEVICES[0])
+
+    def wait():
+        with client.session.lifecycle.command() as command, command.waiting():
+            never.wait()
+
+    start(wait)
+    wait_for(lambda: len(client.session.lifecycle.scope.activities()) == 2, "the wait")
+    client.session.lifecycle.end(Reason.OPERATOR, "asked.")
+    assert "stopping a session" in eventually(world, lambda: world.restarts, "the restart")[0]
+    never.set()
+    world.sessions.stop()
+
+
+def test_work_that_is_slow_but_gets_on_is_not_taken_for_hung():
+    """A load may compile, each comparison may be slow, and so may each module's destructors."""
+    world = World()
+    client, session, launch = with_module(world, DEVICES[0])
+    load = client.queue.load
+    client.queue.load = lambda *arguments: pass_time(world, 100) or load(*arguments)
+    session.load(99, b"")
+
+    def compare(_run, _must_give_way):
+        for _ in range(5):
+            session.peek(min(client.buffers), 0, 8)
+            pass_time(world, DRIVER_SECONDS - 1)
+        return True
+
+    session.measure(launch, compare, Setting())
+    for _ in range(5):
+        with session.arena.reserve(Kind.FILE) as slot:
+            slot.fill(types.SimpleNamespace(close=lambda: pass_time(world, DRIVER_SECONDS - 1)))
+    session.lifecycle.close()
+    assert not world.restarts and client.told[0].reason is Reason.CLOSE
     world.sessions.stop()
 
 

@@ -190,8 +190,7 @@ class Sweeper:
             return SweepResult(
                 guilty.index, guilty.candidate, status=blame(ended.reason).value, message=ended.error.message
             )
-        # An ending that names no candidate is no evidence against one.
-        blamed = blame(ended.reason if ended and ended.reason == "operator" else "", losses)
+        blamed = blame(ended.reason if ended else "", losses, its_own=False)
         if ended and blamed is Blame.OPERATOR:
             raise read_error(ended.error)
         if blamed is Blame.RETRY:

@@ -22,14 +22,15 @@ class Blame(Enum):
     """Somebody ended the sweep on purpose, so it does not go on."""
 
 
-def blame(reason: str, attempts: int = 1, deaths: int = 0) -> Blame:
+def blame(reason: str, attempts: int = 1, deaths: int = 0, *, its_own: bool = True) -> Blame:
     """`reason` is an `Ended.reason`, or empty if nobody could give one.
 
-    The candidate has had so many `attempts` in a row, and a daemon died in so many of them (`deaths`).
+    The candidate has had so many `attempts` in a row, and a daemon died in so many of them (`deaths`). An ending
+    that is not known to be `its_own` may be that of the sweep around it.
     """
-    if reason == "launch_timeout":
+    if its_own and reason == "launch_timeout":
         return Blame.TIMEOUT
-    if reason == "fault" or deaths >= _DEATHS_THAT_CONVICT:
+    if (its_own and reason == "fault") or deaths >= _DEATHS_THAT_CONVICT:
         return Blame.CRASH
     if reason == "operator":
         return Blame.OPERATOR

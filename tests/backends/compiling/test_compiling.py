@@ -96,6 +96,17 @@ def test_compilers_that_a_worker_has_started_stand_still_during_a_measurement(st
         wait_for(lambda: all(p.status() != psutil.STATUS_STOPPED for p in family), "all of them to go on")
 
 
+def test_worker_that_does_not_read_its_job_is_ended_at_the_time_limit(start_daemon):
+    daemon = start_daemon()
+    with daemon.client.session("cpu:0") as session:
+        session.compile(f"// {time.time_ns()}")
+        for worker in daemon.process.children():
+            worker.suspend()
+        with pytest.raises(CompileError, match="time limit"):
+            session.compile(f"// {time.time_ns()}" + " " * (1 << 20), timeout=1)
+        assert_session_works(session)
+
+
 def test_idle_worker_that_was_killed_costs_nobody_a_compile(start_daemon):
     daemon = start_daemon()
     with daemon.client.session("cpu:0") as session:

@@ -154,7 +154,7 @@ class Module:
 
     def close(self):
         guest, code = self.guest, self.guest.call("arenad_symbol", self.library, "add")
-        if not self.report.verdict:
+        if not self.report.termination:
             guest.run("arenad_finalize", self.library)
         self.stop()
         assert guest.is_mapped(code)
@@ -173,7 +173,7 @@ def assert_guard_works(guest):
     a, b = np.random.default_rng(0).random((2, 100), np.float32)
     out = guest.copy(bytes(400))
     module.launch("add", out, guest.copy(a.tobytes()), guest.copy(b.tobytes()), 100)
-    assert (module.report.verdict, guest.read(out, 400)) == (Termination.FINE, (a + b).tobytes())
+    assert (module.report.termination, guest.read(out, 400)) == (Termination.FINE, (a + b).tobytes())
     module.close()
 
 
@@ -233,7 +233,7 @@ def test_endless_code_is_stopped(guest, module, kernel):
     guest.wait_until_set(began)
     assert module.threads() == ("thread" in kernel)
     module.stop()
-    assert (module.report.verdict, module.report.stray) == (Termination.STOPPED, 0)
+    assert (module.report.termination, module.report.stray) == (Termination.STOPPED, 0)
 
 
 def test_a_constructor_that_hangs_is_stopped(guest):
@@ -242,7 +242,7 @@ def test_a_constructor_that_hangs_is_stopped(guest):
     module.start(None)
     wait_for(lambda: guest.call("getenv", "CONSTRUCTOR_BEGAN"), "the constructor to begin", 60)
     module.stop()
-    assert module.report.verdict == Termination.STOPPED
+    assert module.report.termination == Termination.STOPPED
     module.close()
     guest.call("unsetenv", "HANG_IN_CONSTRUCTOR")
     assert_guard_works(guest)
@@ -276,7 +276,7 @@ def test_an_overrun_inside_memset_is_caught_at_the_fence(guest, module):
     start = guest.call("mmap", 0, 2 * page, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
     assert guest.call_int("mprotect", start, page, mmap.PROT_READ | mmap.PROT_WRITE) == 0
     module.launch("clear", start, 2 * page)
-    assert (module.report.verdict, module.report.signal) == (Termination.SIGNALLED, signal.SIGSEGV)
+    assert (module.report.termination, module.report.signal) == (Termination.SIGNALLED, signal.SIGSEGV)
     assert start + page <= module.report.address < start + 2 * page
 
 
@@ -286,7 +286,7 @@ def test_the_heap_is_charged_held_to_its_limit_and_unmapped_with_its_library(gue
     assert all(map(guest.is_mapped, blocks))
     assert 5 * MiB < module.usage.charged < 6 * MiB and not module.usage.refused
     assert module.launch("take", 5 * MiB) == 0
-    assert (module.usage.refused, module.report.verdict) == (5 * MiB, Termination.FINE)
+    assert (module.usage.refused, module.report.termination) == (5 * MiB, Termination.FINE)
     module.close()
     assert not any(map(guest.is_mapped, blocks))
 
@@ -320,9 +320,9 @@ def test_pocl_gets_its_work_groups_back_after_a_stop_and_after_a_fault(guest, tm
         wait_for(guest.idle, "every work-group to return", 60)
         guest.call("arenad_pocl_finish", report)
         assert guest.read_as(ctypes.c_uint64, returned).value == 4
-        return guest.read_as(Report, report).verdict, np.frombuffer(guest.read(out, 32), np.uint64).tolist()
+        return guest.read_as(Report, report).termination, np.frombuffer(guest.read(out, 32), np.uint64).tolist()
 
-    for name, verdict in (("endless", Termination.STOPPED), ("null", Termination.SIGNALLED)):
-        assert launch(name)[0] == verdict
+    for name, termination in (("endless", Termination.STOPPED), ("null", Termination.SIGNALLED)):
+        assert launch(name)[0] == termination
         assert launch("sum") == (Termination.FINE, [1320, 1321, 1322, 1323])
     assert (0 < launch("caller")[1][-1] - guest.call("dlsym", 0, "pocl_run") < 256) == shortcut

@@ -10,25 +10,47 @@ from arenad.server.core.units import format_seconds
 
 DRIVER_SECONDS = 30.0
 _SLOWEST_COPY = 50e6  # bytes a second
+_MOST_CALLS = 32
+_BYTES_A_CALL = 1 << 20
 
 
 class DriverWork(Activity):
-    """The daemon's own work, which may call a driver and move `size` bytes. Nothing can stop it but a restart.
+    """The daemon's own work, which may call a driver. Nothing can stop it but a restart.
 
-    A driver may hold any call back behind a kernel, so the time that kernels take on the same silicon does not count.
+    It may move `size` bytes, and take `more` seconds for whatever else. A driver may hold any call back behind a
+    kernel, so the time that kernels take on the same silicon does not count, unless more of them pass than it has
+    calls to make.
     """
 
-    __slots__ = ()
+    __slots__ = ("_looked", "_most_runs", "_runs_when_late", "_silicon")
 
-    def __init__(self, scope: Scope, silicon: Silicon, what: str, size: int = 0, *, shielded: bool = False) -> None:
-        super().__init__(scope, what, DRIVER_SECONDS + size / _SLOWEST_COPY, silicon.idle_seconds, None, shielded)
+    def __init__(
+        self, scope: Scope, silicon: Silicon, what: str, size: int = 0, more: float = 0, shielded: bool = False
+    ) -> None:
+        seconds = DRIVER_SECONDS + size / _SLOWEST_COPY + more
+        super().__init__(scope, what, seconds, silicon.idle_seconds, None, shielded)
+        self._silicon = silicon
+        self._most_runs = _MOST_CALLS + size // _BYTES_A_CALL
+        self._looked: tuple[float, float] | None = None  # `since` when the watchdog first looked, and the real time
+        self._runs_when_late: int | None = None
 
     def left(self) -> float:
         """At least a second, or the watchdog would spin while a long kernel holds this clock still."""
-        return max(left, 1.0) if (left := super().left()) > 0 else left
+        if (left := super().left()) <= 0 or (left < math.inf and self._was_overtaken()):
+            return 0
+        return max(left, 1.0)
+
+    def _was_overtaken(self) -> bool:
+        """By many kernels, after its time had passed by the real clock. Only the watchdog asks."""
+        now, runs = self._silicon.clock(), self._silicon.runs
+        if not self._looked or self._looked[0] != self.since:
+            self._looked, self._runs_when_late = (self.since, now), None
+        if self._runs_when_late is None and now - self._looked[1] >= self.seconds:
+            self._runs_when_late = runs
+        return self._runs_when_late is not None and runs - self._runs_when_late > self._most_runs
 
     def __str__(self) -> str:
-        return f"the device's driver hung for {format_seconds(round(self.seconds))} while the daemon was {self.what}."
+        return f"the daemon hung for over {format_seconds(round(self.seconds))} while {self.what}, perhaps in a driver."
 
 
 class CodeRun(Activity):

@@ -158,7 +158,7 @@ class Arena:
         for quota, amount in self._charges(slot):
             quota.adjust(-amount)
 
-    def close(self) -> None:
+    def close(self, after_each: Callable[[], None] = lambda: None) -> None:
         """Releases everything here and in every child, kind by kind. Idempotent."""
         family = self._family()
         for arena in family:
@@ -166,6 +166,7 @@ class Arena:
         newest_first = self._everything()[::-1]
         for arena, slot in sorted(newest_first, key=lambda owned: owned[1].kind):
             arena.release(slot)
+            after_each()
         for arena in family:
             if parent := arena._parent:
                 with parent._lock:

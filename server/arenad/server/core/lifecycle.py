@@ -6,8 +6,8 @@ However a session ends, its code stops, all that it held is released, and the cl
 2. The arena is used only in OPENING and WORKING, and by threads that are themselves the first thing that it releases.
    No transition leads back to those states from an ending.
 3. The arena is released only in RELEASING, which is reached only when that work has finished. So no code runs then.
-4. All that can block is an activity in the session's scope, with a deadline. An ending cancels the scope and stops its
-   activities. What cannot be stopped restarts the daemon, at the end of the grace period or of its own deadline.
+4. An ending cancels the session's scope, and stops the activities in it. STOPPING and RELEASING each have a deadline,
+   and code that still runs has the grace period. If one of those passes, the daemon restarts, which releases all.
 5. The client is told at the end of the teardown, or sooner if that is slow.
 """
 
@@ -55,7 +55,7 @@ class Event(StrEnum):
     FAIL = auto()  # of the opening, which leaves nothing behind
     TOUCH = auto()  # Its client is not idle.
     END = auto()
-    POISON = auto()  # Its code may be running still, or has left the process unsound.
+    ABANDON = auto()  # Its code may be running still, or has left the process unsound.
     RELEASE = auto()
 
 
@@ -70,9 +70,9 @@ TRANSITIONS = {
     (State.WORKING, Event.FINISH): State.IDLE,
     (State.WORKING, Event.END): State.STOPPING,
     (State.STOPPING, Event.FINISH): State.RELEASING,
-    (State.STOPPING, Event.POISON): State.ABANDONED,
+    (State.STOPPING, Event.ABANDON): State.ABANDONED,
     (State.RELEASING, Event.RELEASE): State.RELEASED,
-    (State.RELEASING, Event.POISON): State.ABANDONED,
+    (State.RELEASING, Event.ABANDON): State.ABANDONED,
 }
 
 
@@ -151,19 +151,21 @@ class Lifecycle:
             self._lifetime_alarm.set(self._timeouts.session)
             with self.driver_work("opening a session", shielded=True):
                 yield
-        except Exception:
+        except Exception as error:
             if self._on(Event.FAIL):
                 self._discard_alarms()
                 raise
+            if isinstance(error, Poisoned):
+                self._on(Event.ABANDON)
         self._on(Event.FINISH)
 
-    def command(self, what: str = "serving a command", size: int = 0) -> "Command":
-        """Every use of the arena goes through here. `size` is the bytes that it may move."""
-        return Command(self, what, size)
+    def command(self, what: str = "serving a command", size: int = 0, more: float = 0) -> "Command":
+        """Every use of the arena goes through here. `size` and `more` lengthen its deadline: see `DriverWork`."""
+        return Command(self, what, size, more)
 
-    def driver_work(self, what: str, size: int = 0, *, shielded: bool = False) -> DriverWork:
+    def driver_work(self, what: str, size: int = 0, more: float = 0, *, shielded: bool = False) -> DriverWork:
         """For the part of a command that another thread does."""
-        return DriverWork(self.scope, self.lent.silicon, what, size, shielded=shielded)
+        return DriverWork(self.scope, self.lent.silicon, what, size, more, shielded)
 
     def postpone_idle(self) -> None:
         """Its client is waiting for something else of the daemon's. Any thread may call this."""
@@ -184,7 +186,7 @@ class Lifecycle:
         """Begins the teardown and returns at once. The first reason stands."""
         first = self._claim(reason, why)
         if poisoned:
-            self._on(Event.POISON)
+            self._on(Event.ABANDON)
         if first:
             try:
                 _in_background("teardown", self._tear_down)
@@ -254,26 +256,27 @@ class Lifecycle:
 
     def _stop_work(self) -> None:
         """Running code still reads the arena's pages, so nothing is released before this returns."""
+        under_way = sum(each.seconds for each in self.scope.activities() if isinstance(each, DriverWork))
         pause, failed = 0.001, False
-        while True:
-            try:
-                with self.driver_work("stopping a kernel", shielded=True):
+        with self.driver_work("stopping a session", more=under_way, shielded=True):
+            while True:
+                try:
                     self.scope.stop_activities()
-            except Exception as error:  # If every try fails, the grace period ends in a restart.
-                if not failed:
-                    self._log.error("stop_failed", exc_info=error)
-                failed = True
-            if self._stopped.wait(pause):
-                return
-            pause = min(pause * 1.3, 0.02)
+                except Exception as error:  # If every try fails, a deadline ends in a restart.
+                    if not failed:
+                        self._log.error("stop_failed", exc_info=error)
+                    failed = True
+                if self._stopped.wait(pause):
+                    return
+                pause = min(pause * 1.3, 0.02)
 
     def _release(self, held: Holdings) -> str:
         """Why only a restart can finish it, if that is so."""
         try:
-            with self.driver_work("releasing a session", held.buffer_bytes, shielded=True):
-                self._arena.close()
+            with self.driver_work("releasing a session", held.buffer_bytes, shielded=True) as activity:
+                self._arena.close(activity.renew)
         except Poisoned as error:
-            self._on(Event.POISON)
+            self._on(Event.ABANDON)
             return str(error)
         self._on(Event.RELEASE)
         return ""
@@ -315,8 +318,8 @@ class Command(DriverWork):
 
     __slots__ = ("_lifecycle",)
 
-    def __init__(self, lifecycle: Lifecycle, what: str, size: int) -> None:
-        super().__init__(lifecycle.scope, lifecycle.lent.silicon, what, size, shielded=True)
+    def __init__(self, lifecycle: Lifecycle, what: str, size: int, more: float) -> None:
+        super().__init__(lifecycle.scope, lifecycle.lent.silicon, what, size, more, shielded=True)
         self._lifecycle = lifecycle
 
     def __enter__(self) -> Self:

@@ -73,6 +73,12 @@ class Scope:
             if activity.stop:
                 activity.stop()
 
+    def renew(self) -> None:
+        """Its work has got on, so the deadlines that are running begin anew."""
+        for activity in self._own_activities():
+            if activity.since < math.inf:
+                activity.renew()
+
     def close(self) -> None:
         """Once nothing more will happen in it."""
         self._alarm.discard()

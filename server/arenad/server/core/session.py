@@ -23,6 +23,7 @@ from arenad.server.core.units import format_bytes, quote
 from arenad.shared.results import Resources
 
 _UNKNOWN_CACHE_BYTES = 128 << 20
+_UNLIMITED_JIT_SECONDS = 3600
 _FRAMING_ALLOWANCE = 1 << 20
 
 
@@ -49,6 +50,8 @@ class Session:
         self._buffers: dict[int, tuple[Buffer, Slot]] = {}
         self._variables: dict[int, tuple[Buffer, Loaded]] = {}
         self._modules: dict[int, Loaded] = {}
+        # Some drivers finish a compile as they load its result.
+        self._jit_seconds = _UNLIMITED_JIT_SECONDS if timeouts.compile is None else timeouts.compile
         self._log = log
         self.outbox = Outbox(log)
         self._runner = Runner(arena, lifecycle, timeouts, self.outbox)
@@ -114,6 +117,7 @@ class Session:
         """Between two runs of a measurement, which has the device already."""
         if self.lifecycle.has_ended():
             raise SessionEnded
+        self.lifecycle.scope.renew()
         return self._buffer(handle, offset, size).read(offset, size)
 
     def fill(self, handle: int, pattern: bytes) -> None:
@@ -223,7 +227,10 @@ class Session:
 
     def _install(self, handle: int, make: Callable[[Activity], Build]) -> Build:
         """Each module has a child arena, so that its files go when it does."""
-        with self.lifecycle.command("loading a module") as command, self._child_arena() as arena:
+        with (
+            self.lifecycle.command("loading a module", more=self._jit_seconds) as command,
+            self._child_arena() as arena,
+        ):
             self._check_unused(handle)
             with arena.reserve(Kind.MODULE) as trial:  # Refuses at once, before the time that a compile takes.
                 arena.release(trial)
@@ -261,7 +268,7 @@ class Session:
 
     def launch(self, launches: Sequence[Launch], outcomes: list[Outcome]) -> None:
         """Runs them in order. If one fails, `outcomes` has those before it."""
-        with self.lifecycle.command("preparing a launch") as command:
+        with self.lifecycle.command("preparing a launch", more=self._jit_seconds) as command:
             waiting: list[PreparedLaunch] = []
             limit = self.compile_limit(command)
             try:
@@ -276,7 +283,7 @@ class Session:
 
     def measure_together(self, launches: Sequence[Launch], sample: Sample, setting: Setting) -> None:
         """One run makes them all in order, and its time is the sum of theirs."""
-        with self.lifecycle.command("preparing a launch") as command:
+        with self.lifecycle.command("preparing a launch", more=self._jit_seconds) as command:
             ready = [self._prepare(launch, self.compile_limit(command)) for launch in launches]
             steps: list[Callable[[], None]] = [
                 partial(original.copy_to, self._buffer(handle)) for handle, original in setting.restore.items()

@@ -14,6 +14,7 @@ class Silicon:
     def __init__(self, turns: Turns, note: InFlightSlot, clock: Callable[[], float]) -> None:
         self.turns = turns
         self.clock = clock
+        self.runs = 0  # that have finished
         self._note = note
         # The seconds of all finished runs, and the start of the one under way. One value, since any thread reads it.
         self._runs: tuple[float, float | None] = (0.0, None)
@@ -26,6 +27,7 @@ class Silicon:
         total, began = self._runs
         assert began is not None
         self._runs = total + self.clock() - began, None
+        self.runs += 1
         self._note.clear()
 
     def idle_seconds(self) -> float:

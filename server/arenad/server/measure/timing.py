@@ -57,7 +57,8 @@ def benchmark(
 
         return sampler.take_samples(take, must_give_way)
 
-    sampler = _Sampler(sampling, hopeless, Sensors(session.device.info))
+    with session.lifecycle.command("finding a GPU's sensors"):
+        sampler = _Sampler(sampling, hopeless, Sensors(session.device.info))
     session.measure(launch, sample, setting)
     if sampler.drifting:
         session.outbox.notice(

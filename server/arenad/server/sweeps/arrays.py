@@ -87,5 +87,8 @@ class Arrays:
         return {index: list(self._session.read(h, 0, self.size(h), PIECE)) for index, h in handles.items()}
 
     def holds(self, handle: int, contents: Contents) -> bool:
-        pieces = self._session.read(handle, 0, contents.size, PIECE)
-        return all(piece == contents.read(n * PIECE, len(piece)) for n, piece in enumerate(pieces))
+        for number, piece in enumerate(self._session.read(handle, 0, contents.size, PIECE)):
+            with self._session.lifecycle.command():  # The contents may be in the candidate's own arena.
+                if piece != contents.read(number * PIECE, len(piece)):
+                    return False
+        return True

@@ -27,14 +27,14 @@ _FIRST_RUNS = 5
 
 
 @dataclass(frozen=True)
-class _Run:
+class _CheckedRun:
     number: int
     case: Case
     start: Start
 
 
 class WrongAnswer(Exception):
-    def __init__(self, run: _Run, fault: Difference | int) -> None:
+    def __init__(self, run: _CheckedRun, fault: Difference | int) -> None:
         """The `fault` is in an output, or is the index of an input that was changed."""
         self.run = run
         self.fault = fault
@@ -49,7 +49,7 @@ class Checker:
         self._arrays = arrays
         self._fastest_checked = math.inf
         self.first = Case({}, plan.expectations)
-        self._latest = _Run(0, self.first, {})
+        self._latest = _CheckedRun(0, self.first, {})
 
     def run(self, case: Case, start: Start) -> None:
         arguments = list(self._launch.arguments)
@@ -59,7 +59,7 @@ class Checker:
             if not isinstance(argument, BufferArgument):
                 arguments[index] = argument
         self._arrays.restore(start)
-        self._latest = _Run(self._latest.number + 1, case, start)
+        self._latest = _CheckedRun(self._latest.number + 1, case, start)
         self._session.launch([replace(self._launch, arguments=tuple(arguments))], [])
 
     def check(self) -> None:
@@ -72,7 +72,7 @@ class Checker:
 
     def after_timed_run(self, start: Start | None, seconds: float) -> None:
         """In the device's turn. With no `start`, the run began from whatever the one before left."""
-        self._latest = run = _Run(self._latest.number + 1, self.first, start or {})
+        self._latest = run = _CheckedRun(self._latest.number + 1, self.first, start or {})
         if start is None:
             return
         if seconds < self._fastest_checked * _SUSPECT or (run.number <= _FIRST_RUNS and self._outputs_are_small()):
@@ -110,7 +110,7 @@ class Checker:
         what = f"it {self._unwritten(fault)}." if fault.untouched else self._mismatch(fault)
         return f"the kernel was right at first and wrong on run {run.number}{', with other inputs' * other}: {what}", ()
 
-    def _changed_input(self, run: _Run) -> int | None:
+    def _changed_input(self, run: _CheckedRun) -> int | None:
         handles = {index: self._arrays.handle_of(index) for index in self._inputs}
         return next((index for index, h in handles.items() if not self._arrays.holds(h, run.start[h])), None)
 
@@ -118,7 +118,7 @@ class Checker:
         arrays = self._arrays
         return sum(arrays.size(arrays.handle_of(each.argument)) for each in self.first.expectations) <= _SMALL_BYTES
 
-    def _needs_zeros(self, failed: _Run) -> tuple[int, ...]:
+    def _needs_zeros(self, failed: _CheckedRun) -> tuple[int, ...]:
         case, undefined = failed.case, self._arrays.undefined
         zeros = self._arrays.start(case, b"\0")
         # Twice from zeros and again as it was, since a kernel may also fail on every other run.
@@ -132,7 +132,7 @@ class Checker:
         self.run(case, start)
         return self._difference(self._latest, self._arrays.read)
 
-    def _difference(self, run: _Run, read: Callable[[int, int, int], bytes]) -> Difference | None:
+    def _difference(self, run: _CheckedRun, read: Callable[[int, int, int], bytes]) -> Difference | None:
         for expectation in run.case.expectations:
             handle = self._arrays.handle_of(expectation.argument)
             answer = self._arrays.host_array_like(expectation.argument, expectation.answer, "answer")

@@ -1,5 +1,7 @@
 """The daemon's side of the compile workers."""
 
+import contextlib
+import pickle
 import shutil
 import subprocess
 import tempfile
@@ -8,6 +10,8 @@ import time
 from collections import deque
 from pathlib import Path
 from typing import TypeVar, overload
+
+import psutil
 
 from arenad.server.backends.compiling.cache import BuildCache
 from arenad.server.backends.compiling.family import resident_bytes
@@ -43,6 +47,7 @@ class _Worker:
             self.folder.rmdir()
             raise
         self._has_started = False
+        self._sender: threading.Thread | None = None
         self.spent = False
         self.last_backend = ""
         self.idle_since = 0.0
@@ -55,7 +60,7 @@ class _Worker:
         except MachineFault:
             raise
         except (EOFError, OSError):
-            status = self._child.close()
+            status = self._end()
             lost = (_Suspect if was_used else Lost)(describe_exit(status))
             if fault := diagnose(lost, self.folder):
                 raise fault from None
@@ -69,7 +74,9 @@ class _Worker:
 
     def _run(self, job: Job[object], seconds: float | None, memory: int | None, called_off: threading.Event) -> object:
         began = self._pauses.clock()
-        self._child.channel.send(job)
+        # On a thread, since a worker that does not read would keep this one from seeing the limits.
+        self._sender = threading.Thread(target=self._send, args=[pickle.dumps(job)], name="send job", daemon=True)
+        self._sender.start()
         while not self._has_answered():
             if called_off.is_set():
                 raise SessionEnded
@@ -84,6 +91,20 @@ class _Worker:
             raise MachineFault(str(result))
         return result
 
+    def _send(self, job: bytes) -> None:
+        with contextlib.suppress(OSError):  # The worker has gone, which `_run` finds out too.
+            self._child.channel.send_bytes(job)
+
+    def _end(self) -> int:
+        """The channel must not be closed under its sender."""
+        if self._sender and self._sender.is_alive():
+            self._sender.join(_CHECK_EVERY)
+            if self._sender.is_alive():
+                with contextlib.suppress(psutil.Error):
+                    psutil.Process(self._child.pid).kill()
+                self._sender.join()
+        return self._child.close()
+
     def _has_answered(self) -> bool:
         """A worker's first message says only that it has started."""
         if (ready := self._child.channel.poll(_CHECK_EVERY)) and not self._has_started:
@@ -95,7 +116,7 @@ class _Worker:
         return not self._child.has_exited() and self.folder.is_dir()
 
     def close(self) -> None:
-        self._child.close()
+        self._end()
         shutil.rmtree(self.folder, ignore_errors=True)
 
 

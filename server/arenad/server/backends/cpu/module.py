@@ -84,7 +84,7 @@ class CpuModule(Module):
         self._heap_bytes = usage.charged
         if self._library.pins_threads:  # Those threads go on to run other sessions' kernels.
             system.allow_processors(self._processors)
-        if report.verdict and report.stray:
+        if report.termination and report.stray:
             raise Poisoned(f"{describe(report, buffers)}, and has threads that cannot be stopped.")
         try:
             judge(report, buffers)

@@ -43,7 +43,8 @@ static struct library *lock(void) {
     struct library *library = current_library();
     if (!library) misbehaved("used the heap outside any launch");
     while (atomic_exchange_explicit(&library->heap.locked, true, memory_order_acquire)) {
-        if (library->watch.report.verdict != FINE && guard_frame) misbehaved("was stopped"); /* The holder may be gone. */
+        /* The holder may be gone. */
+        if (library->watch.report.termination != FINE && guard_frame) misbehaved("was stopped");
         yield_processor();
     }
     return library;

@@ -97,7 +97,7 @@ class NativeLibrary:
                 self._c.arenad_stop(self._library)
 
     def close(self, has_destructors: bool, while_they_run: AbstractContextManager[None]) -> None:
-        if not self.report.verdict and (has_destructors or self._c.arenad_exit_handlers(self._library)):
+        if not self.report.termination and (has_destructors or self._c.arenad_exit_handlers(self._library)):
             destructors = threading.Thread(target=self._c.arenad_finalize, args=[self._library], daemon=True)
             with while_they_run:
                 destructors.start()

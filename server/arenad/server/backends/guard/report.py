@@ -28,7 +28,7 @@ class Report(ctypes.Structure):
     """`struct report` in guard.h."""
 
     _fields_ = (
-        ("verdict", ctypes.c_int),
+        ("termination", ctypes.c_int),
         ("signal", ctypes.c_int),
         ("signal_code", ctypes.c_int),
         ("stray", ctypes.c_int),
@@ -42,13 +42,15 @@ Buffers = PaddedArguments[HostBuffer]
 
 def judge(report: Report, buffers: Buffers) -> None:
     """Raises unless the run ended by itself and stayed inside its buffers."""
-    if report.verdict:
-        raise SessionEnded if report.verdict == Termination.STOPPED else KernelFault(f"{describe(report, buffers)}.")
+    if report.termination:
+        raise (
+            SessionEnded if report.termination == Termination.STOPPED else KernelFault(f"{describe(report, buffers)}.")
+        )
     buffers.check()
 
 
 def describe(report: Report, buffers: Buffers) -> str:
-    match report.verdict:
+    match report.termination:
         case Termination.STOPPED:
             return "was stopped"
         case Termination.MISBEHAVED:

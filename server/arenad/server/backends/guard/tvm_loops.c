@@ -1,6 +1,6 @@
 /* A TVM module's parallel loops, on threads that count as the library's own.
  *
- * A thread that is stopped or crashes simply never reports back. Whoever waits for it watches the verdict too, and returns
+ * A thread that is stopped or crashes simply never reports back. Whoever waits for it watches the report too, and returns
  * into the halted code, which is the way out. */
 #include "library.h"
 #include "tvm_loops.h"
@@ -9,7 +9,7 @@ enum { GONE, STARTING, IDLE, WORKING };
 /* A thread waits this long for the next call. Any longer, and it would spin beside another session's measurement. */
 static const uint64_t LINGER_NANOSECONDS = 2000000;
 
-static bool halted(void) { return current_library()->watch.report.verdict != FINE; }
+static bool halted(void) { return current_library()->watch.report.termination != FINE; }
 
 static void serve(void *argument) {
     struct loops *loops = &current_library()->loops;

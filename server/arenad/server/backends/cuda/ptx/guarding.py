@@ -13,10 +13,10 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from arenad.server.backends.cuda.ptx import polling
+from arenad.server.backends.cuda.ptx.choices import GuardChoices, judge
 from arenad.server.backends.cuda.ptx.graphs import reach, reverse
 from arenad.server.backends.cuda.ptx.polling import CONTROL, TANK, Polls, control_block
 from arenad.server.backends.cuda.ptx.reading import Function, Program
-from arenad.server.backends.cuda.ptx.verdicts import GuardChoices, judge
 
 __all__ = ["CONTROL", "Guarded", "control_block", "guard"]
 

@@ -8,7 +8,7 @@ from arenad.server.backends.cuda.ptx.bodies import LINE_INFO, Body, read_body
 from arenad.server.backends.cuda.ptx.declarations import HANDLES, Declared, declared, split
 from arenad.server.backends.cuda.ptx.scanning import NAME, Scanner, Unreadable, names_in
 
-__all__ = ["Function", "Param", "Program", "Setting", "Unreadable", "Variable", "read"]
+__all__ = ["Directive", "Function", "Param", "Program", "Unreadable", "Variable", "read"]
 
 _VERSION = re.compile(r"\.version\s++(\d{1,3})\.(\d{1,3})\b")
 _TARGET = re.compile(r"\.target\s++(\w++(?:\s*+,\s*+\w++)*+)")
@@ -44,7 +44,7 @@ class Variable:
 
 
 @dataclass(frozen=True)
-class Setting:
+class Directive:
     """A directive between a function's parameters and its body, such as `.maxnreg 40`."""
 
     name: str
@@ -56,7 +56,7 @@ class Setting:
 class Function:
     result: str  # as declared, with its parentheses, or ""
     parameters: str  # as declared, without them
-    settings: tuple[Setting, ...]
+    settings: tuple[Directive, ...]
     start: int  # the offsets of its opening brace, and of what follows its closing one
     end: int
     body: Body
@@ -144,7 +144,7 @@ def _read_function(scanner: Scanner, head: re.Match[str]) -> Function | None:
     """Reads what follows the parameters. A prototype gives None."""
     settings = []
     while found := scanner.take(_SETTING):
-        settings.append(Setting(found[1] or found[2], *found.span()))
+        settings.append(Directive(found[1] or found[2], *found.span()))
     opening = scanner.expect(_OPENING, "a function's body")
     if opening[0] == ";":
         return None

@@ -14,8 +14,8 @@ struct watch *_Atomic running_library;
 static struct range own_text, libc_text, libm_text, libc_allocator;
 static struct sigaction drivers_division_handler;
 
-bool decide(struct watch *watch, enum verdict verdict) {
-    return atomic_compare_exchange_strong(&watch->report.verdict, &(int){FINE}, verdict);
+bool decide(struct watch *watch, enum termination termination) {
+    return atomic_compare_exchange_strong(&watch->report.termination, &(int){FINE}, termination);
 }
 
 static void protect_text(struct watch *watch, int protection) {
@@ -52,7 +52,7 @@ static bool contain(int number, const siginfo_t *info, void *context) {
     word shortcut_exit = frame ? 0 : close_shortcut(*pc);
     struct watch *watch = frame ? frame->watch : shortcut_exit ? &pocl_watch : running_library;
     if (!watch || !watch->armed) return false;
-    bool halted = number == SIGSEGV && watch->report.verdict != FINE && inside(watch->text, *pc) &&
+    bool halted = number == SIGSEGV && watch->report.termination != FINE && inside(watch->text, *pc) &&
                   inside(watch->text, address);
 
     if (!shortcut_exit && !can_leave(frame)) {
@@ -93,7 +93,7 @@ static THREAD_LOCAL volatile bool in_escapable_wait;
 
 static bool must_escape(void) {
     const struct frame *frame = guard_frame;
-    if (!in_escapable_wait || !frame || frame->watch->report.verdict == FINE || !can_leave(frame)) return false;
+    if (!in_escapable_wait || !frame || frame->watch->report.termination == FINE || !can_leave(frame)) return false;
     in_escapable_wait = false;
     return true;
 }

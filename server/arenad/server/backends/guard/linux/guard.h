@@ -34,9 +34,9 @@ static inline uint64_t nanoseconds(void) {
 }
 
 /* Mirrored in report.py. */
-enum verdict { FINE, STOPPED, SIGNALLED, STACK_OVERFLOW, STACK_SMASHED, MISBEHAVED };
+enum termination { FINE, STOPPED, SIGNALLED, STACK_OVERFLOW, STACK_SMASHED, MISBEHAVED };
 struct report {
-    _Atomic int verdict; /* the first one stands */
+    _Atomic int termination; /* the first one stands */
     int signal;
     int signal_code;
     _Atomic int stray;   /* a thread that the guard cannot stop was running the code */
@@ -89,12 +89,12 @@ word close_shortcut(word pc);
 
 /* stacks.c */
 word thread_stack(bool pooled); /* the top of this thread's kernel stack; 0 if there is no memory for one */
-enum verdict classify_address(word address);
+enum termination classify_address(word address);
 void shrink_thread_stack(void);
 
 /* faults.c */
 extern struct watch *_Atomic running_library; /* for threads that the guard did not start */
-bool decide(struct watch *, enum verdict);
+bool decide(struct watch *, enum termination);
 void allow_text(struct watch *);
 void halt(struct watch *);
 _Noreturn void misbehaved(const char *format, ...) __attribute__((format(printf, 1, 2)));
@@ -115,7 +115,7 @@ word dynamic_value(const struct link_map *, long tag);
 /* A pooled thread runs code only in the device's turn, so its stack can be shrunk between turns. */
 static inline void guard_run(struct watch *watch, entry function, word a, word b, word c, word d, word e, bool pooled) {
     static THREAD_LOCAL word stack;
-    if (atomic_load_explicit(&watch->report.verdict, memory_order_relaxed) != FINE) return;
+    if (atomic_load_explicit(&watch->report.termination, memory_order_relaxed) != FINE) return;
     if (!stack) stack = thread_stack(pooled);
     struct frame frame = {
         .stack = guard_frame ? 0 : stack,
@@ -127,5 +127,5 @@ static inline void guard_run(struct watch *watch, entry function, word a, word b
     guard_frame = &frame;
     guard_enter(a, b, c, d, e, &frame);
     guard_frame = frame.outer;
-    if (atomic_load_explicit(&watch->report.verdict, memory_order_relaxed) != FINE) recover_thread();
+    if (atomic_load_explicit(&watch->report.termination, memory_order_relaxed) != FINE) recover_thread();
 }

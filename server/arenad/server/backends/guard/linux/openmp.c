@@ -43,7 +43,7 @@ static void run_member(void *argument) {
     const struct team *team = argument;
     fesetenv(&team->float_mode);
     guard_run(&team->library->watch, (entry)(void *)team->function, (word)team->data, 0, 0, 0, 0, team->pooled);
-    if (team->library->watch.report.verdict != FINE) release_locks();
+    if (team->library->watch.report.termination != FINE) release_locks();
 }
 
 static struct team form_team(body function, void *data) {

@@ -47,7 +47,7 @@ __attribute__((used)) void pocl_work_group(word a, word b, word x, word y, word 
     if (!pocl_thread.stack) pocl_thread.stack = thread_stack(true);
     if (!slot->shortcut || !pocl_thread.stack) {
         guard_run(&pocl_watch, slot->function, a, b, x, y, z, true);
-    } else if (pocl_watch.report.verdict == FINE) { /* A stop just after this costs one more fault, and no more. */
+    } else if (pocl_watch.report.termination == FINE) { /* A stop just after this costs one more fault, and no more. */
         entry enter = slot->shortcut->enter ? slot->shortcut->enter : slot->function;
         pocl_targets[index] = enter;
         enter(a, b, x, y, z);
@@ -148,7 +148,7 @@ EXPORT void arenad_pocl_stop(void) {
 /* After a launch has ended. Copies its report out, and makes ready for the next. */
 EXPORT void arenad_pocl_finish(struct report *report) {
     memcpy(report, &pocl_watch.report, sizeof *report);
-    if (pocl_watch.report.verdict != FINE) allow_text(&pocl_watch);
+    if (pocl_watch.report.termination != FINE) allow_text(&pocl_watch);
     memset(&pocl_watch.report, 0, sizeof pocl_watch.report);
     if (running) pocl_targets[running - slots] = pocl_work_group;
     running = NULL;

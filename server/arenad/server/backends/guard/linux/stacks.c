@@ -77,7 +77,7 @@ word thread_stack(bool pooled) {
     return (word)own->bottom + STACK_BYTES;
 }
 
-enum verdict classify_address(word address) {
+enum termination classify_address(word address) {
     if (!own) return SIGNALLED;
     word bottom = (word)own->bottom, top = bottom + STACK_BYTES;
     if (inside(&(struct range){bottom - own->fence, bottom}, address)) return STACK_OVERFLOW;

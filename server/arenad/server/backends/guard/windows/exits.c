@@ -79,7 +79,7 @@ static void ignore_lock(void) {}
 
 /* After a thread has left code that was stopped or had crashed. ucrtbase.dll keeps each stream's lock behind it. */
 void unlock_streams(struct library *library) {
-    for (int i = STDOUT; i <= STDERR && library->watch.report.verdict != FINE; i++) {
+    for (int i = STDOUT; i <= STDERR && library->watch.report.termination != FINE; i++) {
         CRITICAL_SECTION *lock = (CRITICAL_SECTION *)(modern.streams[i] + STREAM_BYTES);
         while ((word)lock->OwningThread == GetCurrentThreadId()) LeaveCriticalSection(lock);
     }

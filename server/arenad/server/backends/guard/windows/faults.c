@@ -17,8 +17,8 @@ struct frame *current_frame(void) {
     return frame;
 }
 
-bool decide(struct watch *watch, enum verdict verdict) {
-    return atomic_compare_exchange_strong(&watch->report.verdict, &(int){FINE}, verdict);
+bool decide(struct watch *watch, enum termination termination) {
+    return atomic_compare_exchange_strong(&watch->report.termination, &(int){FINE}, termination);
 }
 
 /* Every thread that is in the code, or returns to it, faults and leaves. */
@@ -32,7 +32,7 @@ void halt(struct watch *watch) {
 __attribute__((noinline)) void guard_run(struct watch *watch, void (*function)(void *), void *argument, bool fenced) {
     static const size_t skipped = STACK_FENCE + 5 * PAGE;
     struct frame frame = {.watch = watch};
-    if (watch->report.verdict != FINE) return;
+    if (watch->report.termination != FINE) return;
     if (fenced) {
         /* A few pages below this frame stay, for the calls that are made from it. */
         frame.fence.hi = ((word)&frame & -(word)PAGE) - 4 * PAGE;
@@ -111,10 +111,10 @@ static LONG CALLBACK on_exception(EXCEPTION_POINTERS *exception) {
 
     struct watch *watch = frame->watch;
     word address = record->NumberParameters > 1 ? record->ExceptionInformation[1] : 0;
-    enum verdict verdict = record->ExceptionCode == EXCEPTION_STACK_OVERFLOW ? STACK_OVERFLOW
+    enum termination termination = record->ExceptionCode == EXCEPTION_STACK_OVERFLOW ? STACK_OVERFLOW
                            : inside(&frame->fence, address)                  ? STACK_SMASHED
                                                                              : SIGNALLED;
-    if (decide(watch, verdict)) {
+    if (decide(watch, termination)) {
         watch->report.signal = number;
         watch->report.signal_code = address == (word)-1 ? WILD_OR_MISALIGNED : 0;
         watch->report.address = address;

@@ -29,9 +29,9 @@ static inline uint64_t nanoseconds(void) {
 }
 
 /* Mirrored in report.py. An exception is reported as the signal that it would be on Linux. */
-enum verdict { FINE, STOPPED, SIGNALLED, STACK_OVERFLOW, STACK_SMASHED, MISBEHAVED };
+enum termination { FINE, STOPPED, SIGNALLED, STACK_OVERFLOW, STACK_SMASHED, MISBEHAVED };
 struct report {
-    _Atomic int verdict; /* the first one stands */
+    _Atomic int termination; /* the first one stands */
     int signal;
     int signal_code;
     int stray;
@@ -61,7 +61,7 @@ struct frame *current_frame(void);
 #define guard_frame current_frame()
 void guard_run(struct watch *, void (*function)(void *), void *argument, bool fenced);
 __attribute__((noreturn)) void guard_leave(void);
-bool decide(struct watch *, enum verdict);
+bool decide(struct watch *, enum termination);
 void halt(struct watch *);
 __attribute__((noreturn)) void misbehaved(const char *format, ...);
 

@@ -71,7 +71,7 @@ static DWORD wait_for_many(DWORD count, const HANDLE *handles, BOOL all, DWORD m
     }
     for (; frame && ms > SLICE_MS; ms -= ms == INFINITE ? 0 : SLICE_MS) {
         DWORD result = WaitForMultipleObjects(count, handles, all, SLICE_MS);
-        if (result != WAIT_TIMEOUT || frame->watch->report.verdict != FINE) return result;
+        if (result != WAIT_TIMEOUT || frame->watch->report.termination != FINE) return result;
     }
     return WaitForMultipleObjects(count, handles, all, ms);
 }
@@ -97,7 +97,7 @@ static bool keep_trying(unsigned *tries) {
     struct frame *frame = guard_frame;
     if (++*tries < 1000) YieldProcessor();
     else Sleep(*tries >= 2000);
-    return !frame || frame->watch->report.verdict == FINE;
+    return !frame || frame->watch->report.termination == FINE;
 }
 
 static void enter_section(CRITICAL_SECTION *section) {
