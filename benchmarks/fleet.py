@@ -95,6 +95,7 @@ def _search(folder: Path, addresses: list[str], count: int, microseconds: int) -
         "kernel": {"file": "k.c", "name": "k"},
         "parameters": {"N": f"range({count})"},
         "arguments": {"out": {"dtype": "int32", "shape": 1}, "wait": {"dtype": "int32", "value": microseconds}},
+        "reference": "none",
         "timing": {"min_samples": 2, "max_samples": 2},
     }
     (file := folder / "tune.yaml").write_text(json.dumps(problem))

@@ -70,7 +70,9 @@ class CodeRun(Activity):
         expected: float = 0,
     ) -> None:
         """If `expected` is not 0, the code is known to end by itself in about that long."""
-        super().__init__(scope, what, math.inf if timeout is None else timeout * stretch, silicon.clock, stop)
+        # Without the call of `super`, since each launch makes one.
+        self.scope, self.what, self.clock, self.stop, self.shielded = scope, what, silicon.clock, stop, False
+        self.seconds = math.inf if timeout is None else timeout * stretch
         self._silicon = silicon
         self._note = note
         self.timeout = timeout

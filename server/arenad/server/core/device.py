@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from arenad.server.core.arena import Arena, Resource
 from arenad.server.core.errors import InvalidArgument
@@ -36,13 +36,12 @@ class DeviceInfo:
     clock_note: str = ""  # for users, if its own clock is wrong and the host's times its kernels
 
 
-@dataclass(frozen=True)
-class CompileLimit:
+class CompileLimit(NamedTuple):
     """How long a compile may take, and how its session calls it off."""
 
     seconds: float | None
     # While the block runs, the session's end calls the function, again and again.
-    interruptible: Callable[[Callable[[], None]], AbstractContextManager[None]]
+    interruptible: Callable[[Callable[[], None]], AbstractContextManager[object]]
 
 
 class Buffer(Resource, Protocol):

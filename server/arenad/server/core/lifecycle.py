@@ -256,7 +256,9 @@ class Lifecycle:
 
     def _stop_work(self) -> None:
         """Running code still reads the arena's pages, so nothing is released before this returns."""
-        under_way = sum(each.seconds for each in self.scope.activities() if isinstance(each, DriverWork))
+        if not (activities := self.scope.activities()) and self._stopped.is_set():
+            return
+        under_way = sum(each.seconds for each in activities if isinstance(each, DriverWork))
         pause, failed = 0.001, False
         with self.driver_work("stopping a session", more=under_way, shielded=True):
             while True:

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import TypeVar
 
 from arenad.server import system
@@ -85,6 +86,7 @@ class Runner:
         self._turns = self._silicon.turns
         self._arena = arena
         self._lifecycle = lifecycle
+        self._scope = lifecycle.scope
         self._timeouts = timeouts
         self._outbox = outbox
         self._notes: dict[str, bytes] = {}  # by what runs
@@ -121,8 +123,7 @@ class Runner:
             until = time.monotonic() + _LAUNCHING_SLICE
             with self._lifecycle.driver_work("launching a kernel") as activity:
                 while waiting:
-                    ready = self._answer_for(self._screen, waiting.popleft())
-                    outcomes.append(self._answer_for(self._execute, ready))
+                    outcomes.append(self._answer_for(self._screen_and_execute, waiting.popleft()))
                     if time.monotonic() > until:
                         activity.renew()
                         if self._turns.contended:
@@ -179,13 +180,11 @@ class Runner:
         finally:
             system.allow_processors(self._turns.processors)
 
-    def _screen(self, ready: PreparedLaunch) -> PreparedLaunch:
-        def timed(stretch: float) -> CodeRun:
-            if ready.timeout and (limit := self._info.max_launch_seconds):
-                stretch = min(stretch, limit * _LONGEST_RUN / ready.timeout)
-            return self._running(ready, stretch)
+    def _screen_and_execute(self, ready: PreparedLaunch) -> Outcome:
+        return self._execute(self._screen(ready))
 
-        screened = ready.run.screen(self._arena, timed, self._outbox.print)
+    def _screen(self, ready: PreparedLaunch) -> PreparedLaunch:
+        screened = ready.run.screen(self._arena, partial(self._running_copy, ready), self._outbox.print)
         if screened.unguarded:
             self._outbox.notice(f"{ready.what} runs unguarded: {screened.unguarded}.")
         return replace(ready, expected=screened.seconds) if screened.seconds else ready
@@ -201,14 +200,15 @@ class Runner:
         return outcome
 
     def _execute(self, ready: PreparedLaunch) -> Outcome:
-        spare = _MODULE_ALLOWANCE - ready.loaded.module.memory_bytes
+        run, spare = ready.run, _MODULE_ALLOWANCE - ready.loaded.module.memory_bytes
         room = self._arena.room + (spare if spare > 0 else 0)
-        with self._running(ready, 1):
-            return ready.run.execute(room, self._outbox.print)
+        with CodeRun(self._scope, self._silicon, ready.what, ready.note, run.stop, ready.timeout, 1, ready.expected):
+            return run.execute(room, self._outbox.print)
 
-    def _running(self, ready: PreparedLaunch, stretch: float) -> CodeRun:
-        scope, stop = self._lifecycle.scope, ready.run.stop
-        return CodeRun(scope, self._silicon, ready.what, ready.note, stop, ready.timeout, stretch, ready.expected)
+    def _running_copy(self, ready: PreparedLaunch, stretch: float) -> CodeRun:
+        if ready.timeout and (limit := self._info.max_launch_seconds):
+            stretch = min(stretch, limit * _LONGEST_RUN / ready.timeout)
+        return CodeRun(self._scope, self._silicon, ready.what, ready.note, ready.run.stop, ready.timeout, stretch)
 
     def _answer_for(self, work: Callable[[PreparedLaunch], T], ready: PreparedLaunch) -> T:
         """The code's fault ends the session, and what it takes is charged."""

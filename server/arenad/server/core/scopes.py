@@ -6,8 +6,7 @@ can begin in any of them from then on. So whoever cancels sees every activity th
 
 import math
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Self
 
 from arenad.server.core.errors import SessionEnded
@@ -39,7 +38,7 @@ class Scope:
             if self.cancelled and not activity.shielded:
                 raise SessionEnded
             self._activities.add(activity)
-        self.watch(activity.seconds)
+        self._alarm.bring_forward(activity.seconds)
 
     def remove(self, activity: "Activity") -> None:
         """The alarm stays set. If it rings, it finds nothing overdue."""
@@ -142,16 +141,28 @@ class Activity:
         """It has got on, so its deadline begins anew."""
         self.since = self.clock()
 
-    @contextmanager
-    def waiting(self, stop: Callable[[], None] | None = None) -> Iterator[None]:
+    def waiting(self, stop: Callable[[], None] | None = None) -> "Wait":
         """For other work, which has deadlines of its own. This one's deadline begins anew afterwards.
 
         `stop` ends the wait. It needs none if the other work is in this scope or below it.
         """
-        with Activity(self.scope, self.what, math.inf, self.clock, stop):
-            self.since = math.inf
-            try:
-                yield
-            finally:
-                self.renew()
-                self.scope.watch(self.seconds)
+        return Wait(self, stop)
+
+
+class Wait(Activity):
+    __slots__ = ("_waiter",)
+
+    def __init__(self, waiter: Activity, stop: Callable[[], None] | None) -> None:
+        Activity.__init__(self, waiter.scope, waiter.what, math.inf, waiter.clock, stop)
+        self._waiter = waiter
+
+    def __enter__(self) -> Self:
+        self.scope.add(self)
+        self._waiter.since = math.inf
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        waiter = self._waiter
+        waiter.since = waiter.clock()
+        self.scope.remove(self)
+        self.scope.watch(waiter.seconds)

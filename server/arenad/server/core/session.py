@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import lru_cache, partial
 
 from structlog.typing import FilteringBoundLogger
 
@@ -323,7 +323,12 @@ class Session:
                 )
             values.append(value)
         run = loaded.module.prepare(launch, values, limit)
-        return self._runner.ready(run, loaded, f"kernel {quote(launch.kernel)}", launch.timeout)
+        return self._runner.ready(run, loaded, _describe(launch.kernel), launch.timeout)
+
+
+@lru_cache(64)
+def _describe(kernel: str) -> str:
+    return f"kernel {quote(kernel)}"
 
 
 def _signature(loaded: Loaded, name: str) -> Signature | None:

@@ -23,7 +23,7 @@ class Alarm:
 
     def bring_forward(self, seconds: float) -> None:
         """Rings once, so long from now at the latest."""
-        if seconds < math.inf:
+        if self._watchdog.clock() + seconds < self.due:  # Mostly it is not, which spares the lock.
             self._watchdog.schedule(self, seconds, only_sooner=True)
 
     def discard(self) -> None:

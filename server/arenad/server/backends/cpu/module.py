@@ -10,6 +10,7 @@ from arenad.server.backends.cpu.tvm.packed import Frame, PackedLaunch, PackedRun
 from arenad.server.backends.guard.native import Call, Feature, NativeLibrary
 from arenad.server.backends.guard.report import Buffers, describe, judge
 from arenad.server.backends.hostmemory import HostBuffer
+from arenad.server.backends.slack import PaddedArguments
 from arenad.server.backends.support import BackendSupport
 from arenad.server.core.device import CompileLimit, Module, Outcome, Runnable, Value
 from arenad.server.core.errors import InvalidArgument, KernelFault, Poisoned, QuotaExceeded
@@ -70,7 +71,7 @@ class CpuModule(Module):
             else:
                 raise InvalidArgument(f"argument {index} is not a buffer, an integer or a float. Put it in a buffer.")
         call.pass_arguments(words, self._integer_registers)
-        return _CpuRun(self, call, Buffers(buffers, launch), returns.size if returns else 0)
+        return _CpuRun(self, call, PaddedArguments(buffers, launch), returns.size if returns else 0)
 
     def call(self, call: Call, buffers: Buffers, heap_room: int, on_output: Callable[[bytes], None]) -> None:
         report, usage = self._native.report, self._native.usage
