@@ -8,6 +8,7 @@ import numpy as np
 
 from arenad.client import Case, Client, Device, Output, QuotaExceeded, Scratch, Sweeper
 from arenad.client._candidates import SweepArgument
+from arenad.client._convert import bytes_of
 from arenad.shared.results import Result
 from arenad.tuning.errors import TuningFailed
 from arenad.tuning.expressions.arrays import Array
@@ -41,7 +42,8 @@ class Sweeps:
             expect = self._run_reference(reference)
         else:
             expect = {index: data.array for index, data in problem.answers.items()}
-        args = self._arguments({}) | {i: _as_output(data) for i, data in problem.arrays.items() if data.undefined}
+        outputs = {i: data.array for i, data in problem.arrays.items() if data.undefined and not data.scratch}
+        args = self._arguments({}) | {i: Output(array.shape, array.dtype) for i, array in outputs.items()}
         if other_answers := self._other_answers(expect):
             cases = [Case(args=self._others, expect=other_answers)]
             with contextlib.suppress(QuotaExceeded):  # Each result then says that it had one input.
@@ -66,7 +68,7 @@ class Sweeps:
     def _run_reference(self, reference: ReferenceKernel) -> Arrays:
         changed = self._changed(after := self._download(reference, {}))
         if not reference.outputs:  # The others are inputs, which are checked with no second copy.
-            return {i: array for i, array in after.items() if i in changed or _is_zeros(array)} or after
+            return {i: array for i, array in after.items() if i in changed or not bytes_of(array).any()} or after
         if not changed:
             raise ReferenceFailed(
                 f"{reference.label} changed none of `outputs`, so a kernel that does nothing would pass. "
@@ -117,11 +119,3 @@ def explain(failure: Result) -> str:
 
 def _as_argument(data: Data, array: Array) -> SweepArgument:
     return Scratch(array.shape, array.dtype, fill=None if data.undefined else array) if data.scratch else array
-
-
-def _as_output(data: Data) -> SweepArgument:
-    return (Scratch if data.scratch else Output)(data.array.shape, data.array.dtype)
-
-
-def _is_zeros(array: Array) -> bool:
-    return not array.reshape(-1).view(np.uint8).any()
